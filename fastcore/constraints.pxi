@@ -123,6 +123,7 @@ cdef class Check:
     cdef Test test
     cdef bytearray accepted
     cdef vector[int32_t] tasks
+    cdef vector[uint8_t] is_counted  # By value. Empty if every value is.
 
     def __cinit__(self, Attribute attribute not None, str operator, str argument):
         self.test.counting = COUNTING[operator]
@@ -137,6 +138,14 @@ cdef class Check:
         if self.test.counting != UNCOUNTED:
             self.tasks.resize(len(attribute.values))
             self.test.tasks = self.tasks.data()
+
+    cdef void count_only(self, Attribute attribute, values):
+        """For GROUP_BY: wait for no other value, neither to be used nor to catch up."""
+        self.test.limit = min(self.test.limit, len(values))
+        self.is_counted.resize(self.tasks.size())
+        for value in values:
+            if value in attribute.numbers:
+                self.is_counted[attribute.numbers[value]] = True
 
     cdef void add(self, int32_t row, int32_t live, int32_t remaining) noexcept nogil:
         # Limits hold at every moment. Spread is judged on the tasks that will remain.
@@ -156,6 +165,6 @@ cdef class Check:
             return
         self.test.values_in_use, self.test.fewest = 0, INT32_MAX
         for i in range(self.tasks.size()):
-            if self.tasks[i]:
+            if self.tasks[i] and (self.is_counted.empty() or self.is_counted[i]):
                 self.test.values_in_use += 1
                 self.test.fewest = min(self.test.fewest, self.tasks[i])

@@ -10,13 +10,16 @@ from libcpp.vector cimport vector
 
 from changeover.fastcore.values import Outcome, Spot
 
+include "wire.pxi"
 include "constraints.pxi"
 include "ports.pxi"
+include "capacity.pxi"
 include "search.pxi"
 include "ranking.pxi"
 include "sieve.pxi"
 
 cdef str NOBODY_HAS = "\0"
+cdef Py_ssize_t FEWEST_OUTDATED = 1000
 
 
 cdef class _Resource:
@@ -40,6 +43,7 @@ cdef class OfferBook:
     cdef vector[Ports] ports
     cdef vector[uint8_t] is_offered
     cdef vector[int32_t] order, changed
+    cdef Py_ssize_t outdated  # Sets of attributes whose values may no longer be any host's.
     cdef size_t turn, taking_turns  # Within a batch: whose turn it is, among how many.
     cdef vector[int32_t] hosts_in_zone  # Offset by one, like _Search.in_zone.
 
@@ -66,6 +70,7 @@ cdef class OfferBook:
         if values != self.attributes_of_row[row]:
             self.set_attributes(row, values)
             self.lift_bans(row, EXPLICIT)
+            self.forget_outdated_values()
         if (mode, unavailable_at) != (standing.mode, standing.unavailable_at):
             standing.mode, standing.unavailable_at = mode, unavailable_at
             self.rank_again(row)
@@ -80,11 +85,19 @@ cdef class OfferBook:
 
     def put_offer(self, str host, int64_t lot, amounts, ports):
         """Add or change a known host's offer. `lot` breaks ties; `ports` are sorted ranges."""
-        cdef int32_t row = self.rows[host]
+        self.offer(self.rows[host], lot, dict(amounts), ports)
+
+    def put_capacity(self, str host, int64_t lot, bytes capacity not None):
+        """The same, from an encoded Capacity."""
+        cdef Amounts amounts = Amounts()
+        amounts.add(span_of(capacity), 1)
+        self.offer(self.rows[host], lot, amounts.as_dict(), ports_in(span_of(capacity)))
+
+    cdef offer(self, int32_t row, int64_t lot, dict amounts, const Ports& ports):
         cdef Standing* standing = &self.standings[row]
         cdef Py_ssize_t i
         self.ports[row] = ports
-        amounts = {**amounts, "ports": count_ports(self.ports[row])}
+        amounts["ports"] = count_ports(ports)
         for name in amounts:
             self.resource(name)
         for name, resource in self.resources.items():
@@ -130,6 +143,7 @@ cdef class OfferBook:
         cdef Attribute attribute, zones = self.attribute("zone")
         if self.attributes_of_row[row]:
             self.hosts_in_zone[zones.value_of_row[row] + 1] -= 1
+            self.outdated += 1
         for name in self.attributes_of_row[row]:
             self.attribute(name).value_of_row[row] = ABSENT
         for name, value in values.items():
@@ -139,6 +153,16 @@ cdef class OfferBook:
         self.hosts_in_zone.resize(len(zones.values) + 1)
         if values:
             self.hosts_in_zone[zones.value_of_row[row] + 1] += 1
+
+    cdef forget_outdated_values(self):
+        """Values keep their numbers, so as hosts come and go all are now and then renumbered."""
+        if self.outdated <= len(self.rows) + FEWEST_OUTDATED:
+            return
+        current = self.attributes_of_row
+        self.attributes, self.attributes_of_row, self.outdated = {}, [{} for _ in current], 0
+        self.hosts_in_zone.assign(1, 0)
+        for row, values in enumerate(current):
+            self.set_attributes(row, values)
 
     cdef Attribute attribute(self, str name):
         cdef Attribute attribute = self.attributes.get(name)
@@ -200,6 +224,8 @@ cdef class OfferBook:
 
     cdef lift_bans(self, int32_t row, Ban up_to):
         cdef _Bans bans
+        if not self.bans:
+            return
         for group in list(self.groups_banning_row[row]):
             bans = self.bans[group]
             if bans.of_row[row] <= up_to:
@@ -237,6 +263,27 @@ cdef class OfferBook:
                 for resource, amount in amounts:
                     (<_Resource>resource).amount_of_row[row] = amount
 
+    def values_with_room(self, demand, occupancy, int64_t horizon, str name):
+        """The values of an attribute on the hosts where one task would fit, but for GROUP_BY."""
+        self.sort()
+        cdef _Search search = self.prepare(demand, occupancy, horizon, False)
+        cdef _Bans bans = self.bans_of(demand.group)
+        cdef Attribute attribute = self.attribute(self.if_known(self.attributes, name))
+        cdef Check check
+        search.bans = bans.of_row.data()
+        for check in search.checks:
+            if check.test.counting == EVENLY:
+                check.test.counting = UNCOUNTED
+            check.recount()
+        cdef _Sieve sieve = self.sieve(search, self.order)
+        cdef vector[uint8_t] has_room = vector[uint8_t](len(attribute.values))
+        cdef size_t row
+        with nogil:
+            for row in range(sieve.left.size()):
+                if sieve.left[row] > sieve.is_short[row] and attribute.value_of_row[row] != ABSENT:
+                    has_room[attribute.value_of_row[row]] = True
+        return {attribute.values[i] for i in range(has_room.size()) if has_room[i]}
+
     cdef _Search prepare(self, demand, occupancy, int64_t horizon, bint learn):
         cdef _Search search = _Search()
         cdef Check check
@@ -245,6 +292,8 @@ cdef class OfferBook:
         for rule in search.rules:
             column = self.if_known(self.attributes, rule.attribute)
             check = Check(self.attribute(column), rule.operator, rule.value)
+            if rule.operator == "GROUP_BY" and rule.attribute in demand.open_values:
+                check.count_only(self.attribute(column), demand.open_values[rule.attribute])
             search.checks.append(check)
             search.tests.push_back(&check.test)
             if rule.attribute == "dedicated" and not check.test.accepts_absent:
@@ -265,7 +314,7 @@ cdef class OfferBook:
         for host in demand.last_resorts:
             if host in self.rows:
                 search.is_last_resort[self.rows[host]] = True
-        search.barred, search.has_barred = demand.barred, len(demand.barred) > 0
+        search.barred = demand.barred
         search.is_barred.resize(len(self.hosts))
         for host in demand.barred:
             if host in self.rows:
@@ -288,7 +337,7 @@ cdef class OfferBook:
                 named.push_back(row)
             candidates = &named
         cdef size_t turns = 0 if search.pack or demand.only_host is not None else self.taking_turns
-        search.bans, search.has_bans = bans.of_row.data(), bans.count > 0
+        search.bans = bans.of_row.data()
         for row in app_rows:
             search.add(row, 1, 1)
 
@@ -385,5 +434,6 @@ cdef class OfferBook:
             for i in range(rows.size()):
                 sieve.left[rows[i]] = True
         with nogil:
-            sieve.shake(search, rows, self.standings.data(), self.ports.data())
+            sieve.shake(search, self.standings.data())
+            sieve.weigh(search, self.ports.data())
         return sieve

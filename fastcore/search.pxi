@@ -1,6 +1,6 @@
 # Whether one task fits one offer, and if not, the first reason why.
 
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libcpp.vector cimport vector
 
 cdef enum:
@@ -29,6 +29,11 @@ cdef struct Need:
     int64_t amount
 
 
+cdef inline uint8_t lacks(Need need, size_t row) noexcept nogil:
+    # By the sign of the difference, which unlike a comparison of 64 bits can be vectorized.
+    return (<uint64_t>need.amount_of_row[row] - <uint64_t>need.amount) >> 63
+
+
 cdef class _Search:
     """One demand, ready to be matched without the GIL."""
 
@@ -38,7 +43,7 @@ cdef class _Search:
     cdef vector[Need] needs
     cdef vector[int32_t] fixed_ports
     cdef int32_t port_count
-    cdef bint shuns_dedicated, has_barred, has_bans, avoid_scheduled, pack, learn
+    cdef bint shuns_dedicated, avoid_scheduled, pack, learn
     cdef int64_t horizon
     cdef const int32_t* dedicated_of_row
     cdef const int32_t* zone_of_row
@@ -62,29 +67,38 @@ cdef class _Search:
                 return False
         return True
 
-    cdef inline Verdict timing(self, const Standing* standing) noexcept nogil:
+    cdef inline Verdict objection(
+        self, int32_t row, const Standing* standing, size_t* test
+    ) noexcept nogil:
+        """The first veto other than a lack of room. If a rule has it, `test` says which."""
+        cdef size_t i
+        if self.shuns_dedicated and self.dedicated_of_row[row] != ABSENT:
+            return DEDICATED
         if standing.mode >= DRAINING or self.horizon > standing.unavailable_at:
             return MAINTENANCE
-        return AVOIDED if self.avoid_scheduled and standing.mode == SCHEDULED else FITS
+        if self.avoid_scheduled and standing.mode == SCHEDULED:
+            return AVOIDED
+        if self.is_barred[row]:
+            return BARRED
+        for i in range(self.tests.size()):
+            if not value_passes(self.tests[i], row):
+                test[0] = i
+                return WRONG_VALUE
+        for i in range(self.tests.size()):
+            if not count_passes(self.tests[i], row):
+                test[0] = i
+                return TOO_MANY
+        return FITS
 
     cdef inline Verdict judge(
         self, int32_t row, const Standing* standing, const Ports& ports
     ) noexcept nogil:
         cdef size_t i
-        if self.dedicated_of_row[row] != ABSENT and self.shuns_dedicated:
-            return DEDICATED
-        if self.timing(standing) != FITS:
-            return self.timing(standing)
-        if self.is_barred[row]:
-            return BARRED
-        for i in range(self.tests.size()):
-            if not value_passes(self.tests[i], row):
-                return WRONG_VALUE
-        for i in range(self.tests.size()):
-            if not count_passes(self.tests[i], row):
-                return TOO_MANY
+        cdef Verdict verdict = self.objection(row, standing, &i)
+        if verdict != FITS:
+            return verdict
         for i in range(self.needs.size()):
-            if self.needs[i].amount_of_row[row] < self.needs[i].amount:
+            if lacks(self.needs[i], row):
                 return TOO_SMALL
         return FITS if self.has_fixed_ports(ports) else TOO_SMALL
 

@@ -1,7 +1,7 @@
-# Whether a task fits any offer at all, and what refuses how many. It asks what _Search.judge asks,
-# in the same order, but a whole column at a time, in loops that the compiler can vectorize.
+# Whether a task fits any offer at all, and what refuses how many. Room is weighed a whole column at
+# a time, in loops that the compiler can vectorize.
 
-from libc.stdint cimport int32_t, uint8_t, uint64_t
+from libc.stdint cimport int32_t, uint8_t
 from libcpp.vector cimport vector
 
 
@@ -9,12 +9,12 @@ cdef int32_t mark_short(
     Need need, const uint8_t* left, uint8_t* is_short, size_t rows
 ) noexcept nogil:
     cdef int32_t count = 0
-    cdef uint8_t lacks
+    cdef uint8_t is_lacking
     cdef size_t row
     for row in range(rows):
-        lacks = (<uint64_t>need.amount_of_row[row] - <uint64_t>need.amount) >> 63
-        count += lacks & left[row]
-        is_short[row] |= lacks
+        is_lacking = lacks(need, row)
+        count += is_lacking & left[row]
+        is_short[row] |= is_lacking
     return count
 
 
@@ -23,33 +23,30 @@ cdef class _Sieve:
     cdef vector[int32_t] by_test, by_need, barred
     cdef int32_t banned, dedicated, maintenance, fixed_ports, fitting
 
-    cdef void shake(
-        self, _Search search, const vector[int32_t]& order, const Standing* standings,
-        const Ports* ports,
-    ) noexcept nogil:
+    cdef void shake(self, _Search search, const Standing* standings) noexcept nogil:
         cdef uint8_t* left = self.left.data()
-        cdef size_t row, i, rows = self.left.size()
-        for row in range(rows if search.has_bans else 0):
-            self.banned += self.refuse(row, search.bans[row] == EXPLICIT)
-        for row in range(rows if search.shuns_dedicated else 0):
-            self.dedicated += self.refuse(row, search.dedicated_of_row[row] != ABSENT)
-        # The hosts that are furthest from maintenance come first, and pass or fail together.
-        cdef bint first_pass = not order.empty() and search.timing(&standings[order[0]]) == FITS
-        for i in range(first_tier_size(order, standings) if first_pass else 0, order.size()):
-            self.maintenance += self.refuse(order[i], search.timing(&standings[order[i]]) != FITS)
-        for row in range(rows if search.has_barred else 0):
-            if self.refuse(row, search.is_barred[row]):
-                self.barred.push_back(row)
-
+        cdef size_t row, test = 0
+        cdef Verdict verdict
         self.by_test.resize(search.tests.size())
-        for i in range(search.tests.size()):
-            for row in range(rows):
-                self.by_test[i] += self.refuse(row, not value_passes(search.tests[i], row))
-        for i in range(search.tests.size()):
-            for row in range(rows):
-                if left[row]:
-                    self.by_test[i] += self.refuse(row, not count_passes(search.tests[i], row))
-        self.weigh(search, ports)
+        for row in range(self.left.size()):
+            if not left[row]:
+                continue
+            if search.bans[row] == EXPLICIT:
+                left[row] = False
+                self.banned += 1
+                continue
+            verdict = search.objection(row, &standings[row], &test)
+            if verdict == FITS:
+                continue
+            left[row] = False
+            if verdict == DEDICATED:
+                self.dedicated += 1
+            elif verdict == BARRED:
+                self.barred.push_back(row)
+            elif verdict == MAINTENANCE or verdict == AVOIDED:
+                self.maintenance += 1
+            else:
+                self.by_test[test] += 1
 
     cdef void weigh(self, _Search search, const Ports* ports) noexcept nogil:
         # A host is counted once for each resource that it lacks.
@@ -65,15 +62,10 @@ cdef class _Sieve:
         for row in range(0 if search.fixed_ports.empty() else rows):
             if left[row] and not search.has_fixed_ports(ports[row]):
                 is_short[row] = True
-                self.fixed_ports += need.amount_of_row[row] >= need.amount
+                self.fixed_ports += not lacks(need, row)
         for row in range(rows):
             fitting += left[row] & ~is_short[row]
         self.fitting = fitting
-
-    cdef inline bint refuse(self, size_t row, bint fails) noexcept nogil:
-        fails &= self.left[row]
-        self.left[row] ^= fails
-        return fails
 
     cdef dict vetoes(self, _Search search, list hosts):
         cdef dict vetoes = {}

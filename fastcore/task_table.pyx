@@ -4,26 +4,37 @@ A `cutoff` is the latest `healthy_since` at which a task has been healthy for lo
 caller derives it from the time and the app's policy, so the table holds neither.
 """
 
+cimport cython
+from cpython.object cimport PyObject
 from cpython.unicode cimport PyUnicode_AsUTF8
 from cython.operator cimport dereference as deref
 from libc.stdint cimport INT64_MAX, INT64_MIN, int32_t, int64_t, uint8_t
+from libcpp cimport bool as boolean
 from libcpp.algorithm cimport sort
 from libcpp.map cimport map as ordered_map
 from libcpp.vector cimport vector
 
+from types import MappingProxyType
+
 from changeover.fastcore.values import Category, Occupancy, Survey, Tally
 
+cdef extern from "Python.h":
+    Py_ssize_t references_to "Py_REFCNT" (PyObject*)  # By pointer, or asking would add one.
+
+include "wire.pxi"
+include "task_fields.pxi"
 include "task_facts.pxi"
 include "task_rows.pxi"
 
 
+@cython.final
 cdef class _App:
     cdef str name
     cdef vector[Row] rows
     cdef list ids
-    cdef dict positions
     cdef dict facts
     cdef dict versions
+    cdef size_t ranks  # How many rows there were when they were last ranked.
     # Availability is kept incrementally: tasks that can serve are either counted in `settled`,
     # if healthy since `watermark` or before, or wait in `warming` under their time.
     cdef int64_t watermark
@@ -33,10 +44,14 @@ cdef class _App:
     def __cinit__(self, str name):
         self.name = name
         self.ids = []
-        self.positions = {}
         self.facts = {}
         self.versions = {}
         self.watermark = INT64_MIN
+
+    cdef int own_facts(self) except -1:
+        """Before a change to them. They are copied only if somebody still has a view."""
+        if references_to(<PyObject*>self.facts) > 1:
+            self.facts = self.facts.copy()
 
     cdef void count(self, const Row* row, int change) noexcept nogil:
         if not can_serve(row):
@@ -61,36 +76,93 @@ cdef class _App:
             self.settled += deref(self.warming.begin()).second
             self.warming.erase(self.warming.begin())
 
+    cdef vector[int32_t] by_age(self) except *:
+        """The rows, the oldest first. Only those that came since the last time are sorted."""
+        cdef vector[int32_t] order, by_rank = vector[int32_t](self.ranks, UNRANKED)
+        cdef vector[Newcomer] newcomers
+        cdef size_t i, taken = 0
+        for i in range(self.rows.size()):
+            if self.rows[i].rank == UNRANKED:
+                newcomers.push_back(Newcomer(self.rows[i].created_at, self.id_at(i), i))
+            else:
+                by_rank[self.rows[i].rank] = i
+        sort(newcomers.begin(), newcomers.end(), is_older)
+        order.reserve(self.rows.size())
+        for position in by_rank:
+            if position == UNRANKED:  # Its task has gone.
+                continue
+            while taken < newcomers.size() and self.goes_before(newcomers[taken], position):
+                order.push_back(newcomers[taken].position)
+                taken += 1
+            order.push_back(position)
+        for i in range(taken, newcomers.size()):
+            order.push_back(newcomers[i].position)
+        for i in range(order.size()):
+            self.rows[order[i]].rank = i
+        self.ranks = order.size()
+        return order
 
+    cdef bint goes_before(self, const Newcomer& newcomer, int32_t position) except -1:
+        if newcomer.created_at != self.rows[position].created_at:
+            return newcomer.created_at < self.rows[position].created_at
+        return strcmp(newcomer.task_id, self.id_at(position)) < 0
+
+    cdef inline const char* id_at(self, size_t position) except NULL:
+        return PyUnicode_AsUTF8(self.ids[position])
+
+
+@cython.final
+@cython.no_gc
+cdef class _Place:
+    """Where a task's row is."""
+
+    cdef _App app
+    cdef size_t position
+
+
+@cython.final
 cdef class TaskTable:
     cdef dict apps
-    cdef dict app_of_task
+    cdef dict places  # By task.
     cdef dict host_numbers
-    cdef list host_names
+    cdef list host_names, free_host_numbers
+    cdef vector[int32_t] tasks_on_host
     cdef vector[uint8_t] draining_hosts
 
     def __cinit__(self):
         self.apps = {}
-        self.app_of_task = {}
+        self.places = {}
         self.host_numbers = {}
-        self.host_names = []
+        self.host_names, self.free_host_numbers = [], []
 
     def __len__(self):
-        return len(self.app_of_task)
+        return len(self.places)
 
     cdef int32_t host_number(self, str host) except -1:
         number = self.host_numbers.get(host)
         if number is None:
-            number = self.host_numbers[host] = len(self.host_names)
-            self.host_names.append(host)
-            self.draining_hosts.push_back(0)
+            if not self.free_host_numbers:
+                self.free_host_numbers.append(len(self.host_names))
+                self.host_names.append(None)
+                self.draining_hosts.push_back(0)
+                self.tasks_on_host.push_back(0)
+            number = self.host_numbers[host] = self.free_host_numbers.pop()
+            self.host_names[number] = host
         return number
+
+    cdef int count_on_host(self, int32_t number, int change) except -1:
+        """A host with nothing to its name gives up its number, since hosts come and go."""
+        self.tasks_on_host[number] += change
+        if not (self.tasks_on_host[number] or self.draining_hosts[number]):
+            del self.host_numbers[self.host_names[number]]
+            self.host_names[number] = None
+            self.free_host_numbers.append(number)
 
     cdef _App app(self, str name):
         cdef _App tasks = self.apps.get(name)
         return _App(name) if tasks is None else tasks
 
-    cpdef put(
+    def put(
         self,
         str task_id,
         str app,
@@ -103,75 +175,95 @@ cdef class TaskTable:
         uint8_t flags,
     ):
         """Add or replace a live task. A time that does not apply is NEVER."""
-        PyUnicode_AsUTF8(task_id)  # Ordering reads the encoded id, so fail here if there is none.
-        cdef _App tasks = self.app_of_task.get(task_id)
-        if tasks is None or tasks.name != app:
-            self.remove(task_id)
-            tasks = self.app(app)
-        cdef Row row = Row(
-            healthy_since,
-            created_at,
-            unreachable_since,
-            tasks.versions.setdefault(version, len(tasks.versions)),
-            self.host_number(host),
-            slot,
-            flags,
+        cdef Row row = Row(healthy_since, created_at, unreachable_since, 0, 0, slot, 0, flags)
+        self.put_row(task_id, app, version, host, row)
+
+    cpdef put_task(self, TaskFacts task, uint8_t flags=0):
+        """`flags` add what the caller knows beyond the cluster's record."""
+        if task is None:
+            raise TypeError("task must not be None")
+        cdef _App tasks = self.put_row(
+            task.id, task.app, task.version, task.host, row_of(task, flags)
         )
-        cdef size_t position = tasks.positions.setdefault(task_id, len(tasks.ids))
-        if position < tasks.rows.size():
-            tasks.count(&tasks.rows[position], -1)
-            tasks.rows[position] = row
-        else:
-            self.apps[app] = self.app_of_task[task_id] = tasks
+        tasks.own_facts()
+        tasks.facts[task.id] = task
+
+    cdef _App put_row(self, str task_id, str app, str version, str host, Row row):
+        """This fills in the row's version, host and rank."""
+        PyUnicode_AsUTF8(task_id)  # Ordering reads the encoded id, so fail here if there is none.
+        cdef _Place place = self.places.get(task_id)
+        if place is not None and place.app.name != app:
+            self.remove(task_id)
+            place = None
+        cdef _App tasks = self.app(app) if place is None else place.app
+        row.version, row.rank = tasks.versions.setdefault(version, len(tasks.versions)), UNRANKED
+        if place is None:
+            row.host = self.add_to_host(host)
+            place = self.places[task_id] = _Place.__new__(_Place)
+            place.app, place.position = tasks, tasks.rows.size()
+            self.apps[app] = tasks
             tasks.ids.append(task_id)
             tasks.rows.push_back(row)
+        else:
+            self.replace_row(tasks, &tasks.rows[place.position], host, row)
         tasks.count(&row, 1)
+        return tasks
 
-    def put_task(self, TaskFacts task not None, uint8_t flags=0):
-        """`flags` add what the caller knows beyond the cluster's record."""
-        cdef bint healthy = task.state == RUNNING and task.health == HEALTHY
-        flags |= PROVEN * task.was_healthy | FAILING * (task.health == CONFIRMED_FAILING)
-        flags |= WITHDRAWN * task.is_withdrawn | CONDEMNED * task.is_condemned
-        self.put(
-            task.id,
-            task.app,
-            task.version,
-            task.host,
-            task.slot,
-            task.created_at,
-            task.healthy_at if healthy and task.routing != NOT_ROUTED else INT64_MAX,
-            task.unreachable_at if task.state == UNREACHABLE else INT64_MAX,
-            flags | MARKED * task.eviction_requested,
-        )
-        self.app(task.app).facts[task.id] = task
+    cdef int replace_row(self, _App tasks, Row* old, str host, Row row) except -1:
+        row.host = old.host
+        if self.host_names[old.host] != host:
+            row.host = self.add_to_host(host)
+            self.count_on_host(old.host, -1)
+        if old.created_at == row.created_at:
+            row.rank = old.rank
+        tasks.count(old, -1)
+        old[0] = row
+
+    cdef int32_t add_to_host(self, str host) except -1:
+        cdef int32_t number = self.host_number(host)
+        self.count_on_host(number, 1)
+        return number
 
     cpdef remove(self, str task_id):
-        cdef _App tasks = self.app_of_task.pop(task_id, None)
-        if tasks is None:
+        cdef _Place place = self.places.pop(task_id, None)
+        if place is None:
             return
-        cdef size_t position = tasks.positions.pop(task_id)
+        cdef _App tasks = place.app
+        tasks.own_facts()
         tasks.facts.pop(task_id, None)
-        tasks.count(&tasks.rows[position], -1)
-        tasks.rows[position] = tasks.rows.back()
+        tasks.count(&tasks.rows[place.position], -1)
+        self.count_on_host(tasks.rows[place.position].host, -1)
+        tasks.rows[place.position] = tasks.rows.back()
         tasks.rows.pop_back()
         last = tasks.ids.pop()
-        if position < tasks.rows.size():
-            tasks.ids[position] = last
-            tasks.positions[last] = position
+        if place.position < tasks.rows.size():
+            tasks.ids[place.position] = last
+            (<_Place>self.places[last]).position = place.position
         if tasks.rows.empty():
             del self.apps[tasks.name]
 
     def set_host_draining(self, str host not None, bint draining):
         cdef int32_t number = self.host_number(host)
         self.draining_hosts[number] = draining
+        self.count_on_host(number, 0)
 
     def task_ids(self, str app):
         """In the order that `categorize` answers in."""
         return list(self.app(app).ids)
 
     def tasks(self, str app):
-        """By id, those that `put_task` was given. A copy, which later changes leave alone."""
-        return self.app(app).facts.copy()
+        """By id, those that `put_task` was given. A view, which later changes leave alone."""
+        return MappingProxyType(self.app(app).facts)
+
+    def count_by_version(self, str app, int64_t lost_before=0):
+        """Leaving out the tasks that have been unreachable since before `lost_before`."""
+        cdef _App tasks = self.app(app)
+        cdef vector[int32_t] counts = vector[int32_t](len(tasks.versions))
+        cdef size_t i
+        with nogil:
+            for i in range(tasks.rows.size()):
+                counts[tasks.rows[i].version] += tasks.rows[i].unreachable_since >= lost_before
+        return {name: counts[number] for name, number in tasks.versions.items() if counts[number]}
 
     def available(self, str app, int64_t cutoff):
         """Costs nothing per task while the cutoff only moves forward."""
@@ -180,10 +272,10 @@ cdef class TaskTable:
         return tasks.settled
 
     def is_available(self, str task_id, int64_t cutoff):
-        cdef _App tasks = self.app_of_task.get(task_id)
-        if tasks is None:
+        cdef _Place place = self.places.get(task_id)
+        if place is None:
             return False
-        cdef Row* row = &tasks.rows[<size_t>tasks.positions[task_id]]
+        cdef Row* row = &place.app.rows[place.position]
         return can_serve(row) and is_happy(row, cutoff)
 
     def next_warming(self, str app, int64_t cutoff):
@@ -211,9 +303,11 @@ cdef class TaskTable:
         cdef vector[uint8_t] named = vector[uint8_t](tasks.rows.size())
         cdef Row* row
         cdef size_t i
+        cdef _Place place
         for task_id in leaving:
-            if task_id in tasks.positions:
-                named[<size_t>tasks.positions[task_id]] = 1
+            place = self.places.get(task_id)
+            if place is not None and place.app is tasks:
+                named[place.position] = 1
         with nogil:
             for i in range(tasks.rows.size()):
                 row = &tasks.rows[i]
@@ -261,61 +355,43 @@ cdef class TaskTable:
         cdef _App tasks = self.app(app)
         cdef bint any_version = version is None
         cdef int32_t wanted = tasks.versions.get(version, -1)
-        cdef vector[Ranked] ranked = vector[Ranked](tasks.rows.size())
+        cdef vector[int32_t] by_age = tasks.by_age()
+        cdef vector[vector[int32_t]] by_fate = vector[vector[int32_t]](<size_t>WRITTEN_OFF + 1)
+        cdef vector[uint8_t] is_spare = vector[uint8_t](by_age.size())  # To its slot.
         cdef vector[uint8_t] cover = vector[uint8_t](size)
         cdef int64_t first_unreachable_at = INT64_MAX
         cdef Py_ssize_t live = 0
-        cdef Ranked* task
         cdef Row* row
-        cdef bint in_range
-        cdef size_t i
-        for i in range(ranked.size()):
-            ranked[i].task_id = PyUnicode_AsUTF8(tasks.ids[i])
-
+        cdef int fate
+        cdef int32_t position
         with nogil:
-            for i in range(ranked.size()):
-                row, task = &tasks.rows[i], &ranked[i]
-                task.position, task.slot, task.created_at = i, row.slot, row.created_at
-                task.fate = fate_of(
+            for position in by_age:
+                row = &tasks.rows[position]
+                fate = fate_of(
                     row,
                     any_version or row.version == wanted,
                     cutoff,
                     lost_before,
                     self.draining_hosts.data(),
                 )
-                if task.fate < LOST:
+                by_fate[fate].push_back(position)
+                if fate < LOST:
                     live += 1
                     first_unreachable_at = min(first_unreachable_at, row.unreachable_since)
             # Best first, so that the first staying task to reach a slot is the one that keeps it.
-            sort(ranked.begin(), ranked.end(), keep_first)
-            for i in range(ranked.size()):
-                task = &ranked[i]
-                in_range = 0 <= task.slot < size
-                if task.fate <= STAYING_UNHAPPY:
-                    task.misnumbered = not in_range or cover[task.slot] >= BY_STARTING
-                    task.spare = task.misnumbered
-                else:
-                    task.spare = not in_range or cover[task.slot] == BY_HAPPY
-                if in_range:
-                    cover[task.slot] = max(cover[task.slot], <uint8_t>cover_of(task.fate))
-            sort(ranked.begin(), ranked.end(), remove_first)
+            for fate in range(WRITTEN_OFF):
+                for position in by_fate[fate]:
+                    is_spare[position] = not cover_slot(&cover, tasks.rows[position].slot, fate)
 
-        cdef list by_fate = [[] for _ in range(WRITTEN_OFF + 1)]
-        cdef list by_cover = [[] for _ in range(BY_STARTING)]
-        cdef list misnumbered = []
-        for i in range(ranked.size()):
-            task_id = tasks.ids[ranked[i].position]
-            (<list>by_fate[ranked[i].fate]).append(task_id)
-            if ranked[i].misnumbered:
-                misnumbered.append(task_id)
-        for i in range(cover.size()):
-            if cover[i] < BY_STARTING:
-                (<list>by_cover[cover[i]]).append(i)
-        return Survey(
-            *by_fate[:WRITTEN_OFF],
-            misnumbered,
-            by_cover[VACANT],
-            [slot for slots in by_cover[BY_GOING:] for slot in slots],
-            live,
-            first_unreachable_at,
-        )
+        cdef list lists = [], misnumbered = []
+        cdef size_t spares = 0
+        for fate in range(WRITTEN_OFF):
+            lists.append(ids_at(tasks.ids, first_to_remove_first(by_fate[fate], is_spare, &spares)))
+            if fate <= STAYING_UNHAPPY:
+                misnumbered[:0] = lists[fate][:spares]
+        vacant = slots_with(cover, VACANT, VACANT)
+        contested = slots_with(cover, BY_GOING, BY_OLD)
+        return Survey(*lists, misnumbered, vacant, contested, live, first_unreachable_at)
+
+
+include "mirrored_tasks.pxi"

@@ -2,12 +2,18 @@
 
 import asyncio
 import inspect
+import os
 
 import async_solipsism
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.cluster.contract", "tests.simulation")
+# Commands fit their output to it even in a pipe, and pytest's workers are started with it set.
+os.environ.pop("COLUMNS", None)
+
+pytest.register_assert_rewrite(
+    "tests.cluster.contract", "tests.compatibility.promises", "tests.simulation"
+)
 
 settings.register_profile(
     "seeded",

@@ -4,7 +4,7 @@ COPY pyproject.toml setup.py README.md MANIFEST.in /source/
 COPY fastcore /source/fastcore
 COPY protos /source/protos
 COPY services /source/services
-RUN python -m venv /opt/changeover && /opt/changeover/bin/pip install --no-cache-dir /source
+RUN python -m venv /opt/changeover && /opt/changeover/bin/pip install --no-cache-dir '/source[postgresql]'
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /opt/changeover /opt/changeover

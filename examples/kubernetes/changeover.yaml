@@ -9,7 +9,8 @@ data:
         kubernetes:
           namespace: changeover-apps
           webhook:
-            listen: 0.0.0.0:7443
+            # The kubelet's port, so a managed control plane's firewall already lets it through.
+            listen: 0.0.0.0:10250
             certificate_file: /etc/changeover-webhook/tls.crt
             key_file: /etc/changeover-webhook/tls.key
 ---
@@ -44,7 +45,7 @@ spec:
         - name: changeover
           image: changeover  # Build it from the Dockerfile here, and push it to your registry.
           args: [up, --config, /etc/changeover/config.yaml]
-          ports: [{name: webhook, containerPort: 7443}]
+          ports: [{name: webhook, containerPort: 10250}]
           readinessProbe:
             tcpSocket: {port: webhook}
           resources:

@@ -24,6 +24,12 @@ rules:
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  # The kubelet's reasons for a pod that is not ready.
+  - {apiGroups: [""], resources: [events], verbs: [list, watch]}
+  # A quota is room.
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+  # To name the node for a claim that waits for its first consumer, as the scheduler would.
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [patch]}
   # The pods' owner. Kubernetes cannot limit `create` to one name.
   - {apiGroups: [""], resources: [configmaps], verbs: [create]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [changeover-pods], verbs: [get]}
@@ -40,6 +46,8 @@ metadata: {name: changeover}
 rules:
   # A node's room is what every pod on it leaves.
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
+  # Which nodes can mount a volume.
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
   # Only `changeover drain` needs these two: to cordon, and to evict other people's pods.
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from changeover.appfiles.loading import load
 from changeover.appfiles.native import document_of, read_entry
-from changeover.runtime.documents import FileError, parse_documents
+from changeover.yamlfiles.documents import FileError, parse_documents
 from tests.end_to_end.deployment import ROOT
 
 CLEAN = "name: web\ncommand: |\n  echo é\n  serve\nresources: {memory: 512MiB}\n"
@@ -28,7 +28,7 @@ def read(data):
         CLEAN.replace("512MiB", "0.5 Gi"),
         f"---\n# A comment.\n---\n{CLEAN}sla:\nenv: ~\ninstances: null\n...\n",
         CLEAN.replace(
-            "name: web", "x-base: &base {name: web, instances: 9}\n<<: *base\ninstances: 1"
+            "name: web", "x-base: &base {name: web, lost_after: 9}\n<<: *base\nlost_after: 5m"
         ),
         json.dumps(
             {"name": "web", "command": "echo é\nserve\n", "resources": {"memory": "512mb"}},
@@ -76,7 +76,10 @@ def test_what_render_prints_reads_back_as_the_same_app(file):
             "bounce: {method: upthendown, max_surge: 0}",
             ":3: bounce.method: upthendown starts all 1",
         ),
-        ("sla:\n  count: 2", ":4: sla.count: a floor of 2 can never hold with 1 instances"),
+        (
+            "sla:\n  count: 2\ninstances: 1",
+            ":4: sla.count: a floor of 2 can never hold with 1 instances",
+        ),
         ("sla: {coordinator: 'file:///etc'}", ":3: sla.coordinator.url: must be an http"),
         ("kill_grace: soon", ":3: kill_grace: expected a duration"),
         (
@@ -164,3 +167,30 @@ def test_any_file_is_read_or_refused_with_its_name(data):
     except FileError as error:
         outcome = str(error).startswith("app.yaml")
     assert outcome
+
+
+def test_an_omitted_size_is_left_to_the_server_whatever_the_floor():
+    [spec] = read(BASE + "sla: {count: 3}")
+    assert not spec.HasField("instances")
+    assert read(BASE + "instances: 0")[0].HasField("instances")
+
+
+@pytest.mark.parametrize(
+    ("more", "warnings"),
+    [
+        ("env:\n  PORT: 22800", [":4: env.PORT: is ignored: changeover sets it; see resources."]),
+        ("env: {CHANGEOVER_HOST: a}", [":3: env.CHANGEOVER_HOST: is ignored"]),
+        ("env: {PORT_ADMIN: 1, PORT1: 2}\nresources: {port_names: [admin]}", ["env.PORT_ADMIN"]),
+        ("env: {PORT: 22800}\nresources: {fixed_ports: [22800]}", []),
+        ("env: {PORT: 22800}\nresources: {ports: 0}", []),
+        (f"resources: {{ports: 64, fixed_ports: {[0] * 64}}}", [":3: resources: 128 ports in all"]),
+    ],
+)
+def test_a_setting_that_does_not_do_what_it_seems_to_is_named(more, warnings):
+    entry = read_entry(*parse_documents((BASE + more).encode(), "app.yaml"))
+    assert all(part in said for part, said in zip(warnings, entry.warnings, strict=True))
+
+
+def test_two_counts_of_gpus_are_refused():
+    with pytest.raises(FileError, match=r"`gpus` and `scalars\.gpus` disagree"):
+        read(BASE + "resources: {gpus: 1, scalars: {gpus: 2}}")

@@ -4,10 +4,10 @@ import pytest
 
 from changeover import api
 from changeover.appfiles.native import document_of, read_entry
-from changeover.runtime.documents import FileError, parse_documents
 from changeover.specs.pods import plain
-from changeover.specs.problems import Problems
 from changeover.specs.tasks import complete_task_spec
+from changeover.specs.validation import Problems
+from changeover.yamlfiles.documents import FileError, parse_documents
 
 
 def read(text):

@@ -10,20 +10,44 @@ from pathlib import Path
 import click
 import psutil
 
-from tests.benchmarks import calls, core, peers, rolling, scale
+from tests.benchmarks import (
+    calls,
+    canaries,
+    cliffs,
+    command,
+    core,
+    crowds,
+    guarding,
+    maintenance,
+    peers,
+    rolling,
+    scale,
+    viewers,
+)
 from tests.benchmarks.results import table
 from tests.end_to_end.deployment import ROOT
 
 ALONE = (
-    core.categorizing,
+    core.surveying,
     core.offers,
     calls.placement,
     calls.gate,
     rolling.local,
     scale.fleet,
     scale.one_app,
+    canaries.canaries,
+    command.start_up,
+    *cliffs.ALL,
 )
-BESIDE_KUBERNETES = (peers.placement, peers.binding, peers.gate, peers.rolling)
+ON_REQUEST = (
+    scale.million,
+    crowds.watchers,
+    crowds.local_tasks,
+    maintenance.patching,
+    maintenance.draining,
+    viewers.page,
+)
+BESIDE_KUBERNETES = (peers.placement, peers.binding, peers.gate, peers.rolling, guarding.guard)
 
 
 def machine():
@@ -40,7 +64,7 @@ def machine():
 @click.argument("names", nargs=-1)
 def main(with_peers, runs, names):
     usual = BESIDE_KUBERNETES if with_peers else ALONE
-    known = {benchmark.__name__: benchmark for benchmark in (*usual, scale.million)}
+    known = {benchmark.__name__: benchmark for benchmark in (*usual, *ON_REQUEST)}
     if unknown := set(names) - set(known):
         raise click.UsageError(f"there is no {min(unknown)}; choose from {', '.join(known)}")
     rows = []

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import grpc
+import uvloop
 
 from changeover import api
 from changeover.load.scheduler import OWNER, Scheduler, idle_task
@@ -59,7 +60,7 @@ async def rate_of(address, path, requests, metadata=()):
 def gate_rate(method, instances, floor, requests_for):
     with simulated(100) as deployment, Scheduler(deployment.client, "", idle_task()) as scheduler:
         requests = requests_for(*scheduler.guarded_app(instances, floor))
-        rate, replies = asyncio.run(
+        rate, replies = uvloop.run(
             rate_of(
                 deployment.addresses["sla"],
                 f"/changeover.v1.SlaService/{method}",
@@ -91,7 +92,7 @@ def bare_rate():
     command = [sys.executable, Path(__file__).with_name("bare_server.py")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         address = f"127.0.0.1:{int(server.stdout.readline())}"
-        return asyncio.run(rate_of(address, "/Bare/Nothing", [b""] * CHECKS))[0]
+        return uvloop.run(rate_of(address, "/Bare/Nothing", [b""] * CHECKS))[0]
 
 
 def placement(runs):

@@ -1,9 +1,12 @@
 """The compiled core beside plain Python. Each pair must agree before it is timed."""
 
-from dataclasses import astuple
+import time
 from random import Random
 
-from changeover.fastcore import NEVER, Category, Demand, Flag, OfferBook, TaskTable
+from changeover import api
+from changeover.fastcore import NEVER, Demand, Flag, OfferBook
+from changeover.fastcore.task_table import MirroredTasks
+from changeover.specs.units import timestamp
 from tests.benchmarks.results import Figure, Row, seconds_for
 from tests.fastcore.plain import Host, Task
 
@@ -11,25 +14,21 @@ TASKS, OFFERS, REPEATS = 100_000, 10_000, 7
 CUTOFF = 900
 
 
-def plain_categorize(tasks, draining_hosts, cutoff):
-    """One pass with no calls: quicker than the tests' oracle, and so the fairer baseline."""
-    happy, unhappy, draining, at_risk = Category
-    probe_failed, withdrawn, marked = Flag.PROBE_FAILED, Flag.DRAINING, Flag.MARKED
-    answers = []
-    for task in tasks:
-        is_happy = task.healthy_since <= cutoff
-        if task.flags & probe_failed:
-            category = unhappy
-        elif task.flags & withdrawn:
-            category = draining
-        elif not is_happy:
-            category = unhappy
-        elif task.host in draining_hosts or task.flags & marked:
-            category = at_risk
+def plain_survey(tasks, draining_hosts, size):
+    """Only the lists that a healthy bounce fills: a fairer baseline than the slow oracle."""
+    staying, starting, old, at_risk, going = lists = [], [], [], [], []
+    for task in sorted(tasks, key=lambda task: (task.created_at, task.id), reverse=True):
+        if task.flags & Flag.DRAINING:
+            going.append(task)
+        elif task.healthy_since > CUTOFF:
+            starting.append(task)
+        elif task.host in draining_hosts:
+            at_risk.append(task)
         else:
-            category = happy
-        answers.append((category, is_happy))
-    return answers
+            (staying if task.version == "2" else old).append(task)
+    taken = {task.slot for task in tasks}
+    vacant = [slot for slot in range(size) if slot not in taken]
+    return [[task.id for task in each] for each in lists], vacant
 
 
 def plain_sort(hosts):
@@ -66,26 +65,86 @@ def compare(work, ours, plain, runs, at_least, prepare=lambda: None):
     return Row(work, ours, at_least, other=plain, other_is="Python", times_faster=True)
 
 
-def categorizing(runs):
-    random, table, tasks = Random(0), TaskTable(), []
+def app_in_mid_bounce(size):
+    """As a service's mirror holds it; and the same as plain objects."""
+    random, mirrored, tasks = Random(0), MirroredTasks(None), []
     draining = {f"host-{number}" for number in range(0, 10_000, 50)}
     for host in draining:
-        table.set_host_draining(host, True)
-    for number in range(TASKS):
-        since = random.randrange(1000) if random.random() < 0.95 else NEVER
-        flags = Flag.PROVEN | (Flag.DRAINING if random.random() < 0.05 else 0)
-        host = f"host-{random.randrange(10_000)}"
-        tasks.append(Task(f"web.{number}", "web", "1", host, number, 0, since, NEVER, flags))
-        table.put(*astuple(tasks[-1]))
+        mirrored.table.set_host_draining(host, True)
+    for slot in range(size):
+        is_starting = random.random() < 0.05
+        tasks.append(
+            Task(
+                f"web.{random.getrandbits(48):012x}",
+                "web",
+                "2" if is_starting else random.choice("12"),
+                f"host-{random.randrange(1, 10_000, 2 if is_starting else 1)}",
+                slot,
+                slot // 1000,  # Tasks are launched in batches.
+                NEVER if is_starting else random.randrange(CUTOFF),
+                NEVER,
+                Flag.PROVEN | (Flag.DRAINING if random.random() < 0.05 else 0),
+            )
+        )
+    mirrored.take(map(encoded, tasks))
+    return mirrored, tasks, draining
+
+
+def encoded(task, message=""):
+    record = api.Task(
+        **{name: getattr(task, name) for name in ("id", "app", "version", "host", "slot")},
+        state=api.Task.STATE_RUNNING,
+        message=message,
+        create_time=timestamp(task.created_at),
+        withdrawal={} if task.flags & Flag.DRAINING else None,
+    )
+    if task.healthy_since != NEVER:
+        record.health = api.Task.HEALTH_HEALTHY
+        record.healthy_time.CopyFrom(timestamp(task.healthy_since))
+    return record.SerializeToString()
+
+
+def surveying(runs):
+    """What the planner asks of the table, each time after one task has been replaced."""
+    mirrored, tasks, draining = app_in_mid_bounce(TASKS)
+    table = mirrored.table
+
+    def replace_one():
+        mirrored.remove([tasks[0].id])
+        mirrored.take([encoded(tasks[0])])
 
     def ours():
-        return table.categorize("web", CUTOFF)
+        table.tasks("web"), table.available("web", CUTOFF), table.tally("web", "2", CUTOFF)
+        table.count_by_version("web"), table.count_by_version("web", 1)
+        found = table.survey("web", "2", TASKS, CUTOFF, 0)
+        lists = [found.staying_happy, found.staying_unhappy, found.leaving_happy]
+        return [*lists, found.leaving_at_risk, found.draining], found.vacant_slots
 
     def plain():
-        return plain_categorize(tasks, draining, CUTOFF)
+        return plain_survey(tasks, draining, TASKS)
 
     assert ours() == plain()
-    yield compare(f"Categorize {TASKS:,} tasks", ours, plain, runs, 25)
+    row = compare(
+        f"Survey an app of {TASKS:,} tasks for planning", ours, plain, runs, 10, replace_one
+    )
+    yield row
+    yield Row("… which takes", row.ours, at_most=10)
+
+    def change_and_count(mirrored, task):
+        changes = [[encoded(task, str(number))] for number in range(1000)]
+        began = time.perf_counter()
+        for change in changes:
+            mirrored.take(change)
+            mirrored.table.available("web", CUTOFF)
+        return 1000 * (time.perf_counter() - began)
+
+    small, few, _ = app_in_mid_bounce(100)
+    large, small = (
+        Figure([change_and_count(*each) for _ in range(runs * REPEATS)], "µs")
+        for each in ((mirrored, tasks[0]), (small, few[0]))
+    )
+    work = "… take one task's change, and count the available"
+    yield Row(work, large, at_most=1.5, other=small, other_is="in an app of 100")
 
 
 def offers(runs):

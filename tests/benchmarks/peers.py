@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from changeover import api
 from changeover.load.callers import call_all
@@ -103,7 +104,7 @@ def placement(runs):
         }
     for apart, rates in theirs.items():
         ours = calls.placement_rates(runs, apart)
-        yield Row(calls.placing(apart), ours, 30, other=rates, other_is="kube-scheduler")
+        yield Row(calls.placing(apart), ours, 100, other=rates, other_is="kube-scheduler")
 
 
 def seconds_to_bind(by_changeover):
@@ -180,9 +181,9 @@ def gate(runs):
     checks = Figure([calls.check_rate() for _ in range(runs)], "/s")
     permits = Figure([calls.permit_rate() for _ in range(runs)], "/s")
     callers = f"{calls.CALLERS} callers"
-    yield Row(f"SLA checks, {callers}", checks, 5, other=dry, other_is="dry-run evictions")
+    yield Row(f"SLA checks, {callers}", checks, 7, other=dry, other_is="dry-run evictions")
     yield Row(
-        f"Permits synced to disk, {callers}", permits, 20, other=granted, other_is="evictions"
+        f"Permits synced to disk, {callers}", permits, 70, other=granted, other_is="evictions"
     )
 
 
@@ -216,10 +217,10 @@ def rolling(runs):
         method, path = ("POST", DEPLOYMENTS) if build == "0" else ("PUT", f"{DEPLOYMENTS}/web")
         kubernetes.call(method, path, deployment_of("web", REPLICAS, spec))
 
-    def apply_app(build):
+    def apply_app(like_for_like, build):
         check = {"tcp": True, "interval": {"seconds": 1}}
         task = {"image": IMAGE, "command": SERVE, "env": {"BUILD": build}, "health_check": check}
-        surge = {"max_surge": {"count": 1}}
+        surge = {"max_surge": {"count": 1}, "surge_excludes_stopping": like_for_like}
         client.apply(api.AppSpec(name="web", instances=REPLICAS, task=task, bounce=surge))
 
     with Kubernetes(kubelets=3, scheduler_qps=QPS, controller_qps=QPS) as kubernetes:
@@ -228,12 +229,17 @@ def rolling(runs):
         kubernetes.call("DELETE", f"{DEPLOYMENTS}/web")
         kubernetes.until(lambda: not kubernetes.get(PODS)["items"])
         with on(kubernetes, token) as client:
-            ours = [seconds_to_roll(kubernetes, n, apply_app) for n in range(runs + 1)]
-    yield Row(
-        f"Roll {REPLICAS} pods one at a time, {START_SECONDS} s start",
-        Figure(ours[1:], "s"),
-        at_least=1,
-        other=Figure(theirs[1:], "s"),
-        other_is="a Deployment",
-        times_faster=True,
-    )
+            seconds_to_roll(kubernetes, 0, partial(apply_app, False))
+            ours = {
+                like: [
+                    seconds_to_roll(kubernetes, f"{like}-{n}", partial(apply_app, like))
+                    for n in range(runs)
+                ]
+                for like in (True, False)
+            }
+    theirs = Figure(theirs[1:], "s")
+    for like, work, target in (
+        (True, f"Roll {REPLICAS} pods one at a time, {START_SECONDS} s start", 1),
+        (False, "… counting stopping pods toward the surge, as is the default", None),
+    ):
+        yield Row(work, Figure(ours[like], "s"), target, None, theirs, "a Deployment", True)

@@ -7,7 +7,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.end_to_end.deployment import Deployment
+from tests.end_to_end.deployment import BIN, ROOT, Deployment
+
+RELEASE = ROOT / "build/release/bin"  # `make bench` installs release 0.1.0 there.
 
 
 @dataclass
@@ -74,14 +76,15 @@ def seconds_for(work):
 
 
 @contextlib.contextmanager
-def deployed(*arguments, config=None):
+def deployed(*arguments, **settings):
     """`changeover up`, with its usual stores on this machine's disk."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        Deployment(Path(folder), *arguments, config=config) as deployment,
+        Deployment(Path(folder), *arguments, **settings) as deployment,
     ):
         yield deployment
 
 
-def simulated(hosts):
-    return deployed(config={"clusters": [{"driver": "sim", "hosts": hosts, "zones": list("abc")}]})
+def simulated(hosts, programs=BIN, **settings):
+    cluster = {"driver": "sim", "hosts": hosts, "zones": list("abc"), **settings}
+    return deployed(config={"clusters": [cluster]}, programs=programs)

@@ -30,4 +30,4 @@ def local(runs):
         fleet.deploy()
         times = [fleet.deploy() for _ in range(runs)]
     work = f"Roll {REPLICAS} local processes one at a time, {START_SECONDS} s start"
-    yield Row(work, Figure(times, "s"), at_most=REPLICAS * START_SECONDS + 2)
+    yield Row(work, Figure(times, "s"), at_most=REPLICAS * START_SECONDS + 1)

@@ -1,20 +1,27 @@
 """Every service under a large simulated cluster, with every app bounced at once."""
 
+import contextlib
+import itertools
 import os
 import re
 import signal
+import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import grpc
 import psutil
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from changeover import api
 from changeover.load.fleet import Fleet
 from changeover.load.scheduler import idle_task
+from changeover.runtime.rpc.route import Route
 from changeover.runtime.wire import SERVICES
-from tests.benchmarks.results import Figure, Row, seconds_for, simulated
-from tests.end_to_end.deployment import until
+from tests.benchmarks.results import RELEASE, Figure, Row, seconds_for, simulated
+from tests.end_to_end.deployment import BIN, until
 
 IDLE_SECONDS = 30
 PATIENCE = 3600
@@ -28,6 +35,7 @@ class Run:
     lowest: int
     idle_percent: float | None = None
     restart_seconds: dict[str, float] = field(default_factory=dict)
+    silent_seconds: float | None = None  # The cluster service's longest, in its restart.
 
 
 def processes(deployment):
@@ -66,8 +74,29 @@ def seconds_to_recover(deployment, name, canary):
     return seconds_for(restart)
 
 
-def run(hosts, apps, instances, in_full=False):
-    with simulated(hosts) as deployment:
+@contextlib.contextmanager
+def times_of_health_answers(address):
+    """Any answer counts, `not serving` too."""
+    times, is_over = [time.perf_counter()], threading.Event()
+
+    def keep_asking():
+        with grpc.insecure_channel(address, Route("", address).channel_options) as channel:
+            while not is_over.wait(0.1):
+                with contextlib.suppress(grpc.RpcError):
+                    HealthStub(channel).Check(HealthCheckRequest(), timeout=PATIENCE)
+                    times.append(time.perf_counter())
+
+    asking = threading.Thread(target=keep_asking)
+    asking.start()
+    try:
+        yield times
+    finally:
+        is_over.set()
+        asking.join()
+
+
+def run(hosts, apps, instances, in_full=False, programs=BIN):
+    with simulated(hosts, programs) as deployment:
         fleet = Fleet(deployment.client, template(instances), apps)  # It goes with the deployment.
         fleet.deploy(PATIENCE)
         idle = None
@@ -84,7 +113,10 @@ def run(hosts, apps, instances, in_full=False):
             canary = Fleet(deployment.client, template(1), 1)
             canary.deploy(PATIENCE)
             for name in SERVICES:
-                found.restart_seconds[name] = seconds_to_recover(deployment, name, canary)
+                with times_of_health_answers(deployment.addresses[name]) as times:
+                    found.restart_seconds[name] = seconds_to_recover(deployment, name, canary)
+                if name == "cluster":
+                    found.silent_seconds = max(b - a for a, b in itertools.pairwise(times))
         print(f"  {hosts:,} hosts, {apps:,} apps of {instances:,}: {found}", flush=True)
         return found
 
@@ -103,18 +135,38 @@ def growth(what, small, large):
         yield Row(f"{what}: {name}", ours, at_most=13, other=other, other_is="a tenth")
 
 
+def beside_the_release(work, ours, released, quantity, at_least=None):
+    ours, other = (figure(runs, quantity, "s") for runs in (ours, released))
+    return Row(work, ours, at_least, other=other, other_is="0.1.0", times_faster=True)
+
+
+def restarts(ours, released, at_least=None):
+    for name in SERVICES:
+        here, other = (
+            Figure([each.restart_seconds[name] for each in runs], "s") for runs in (ours, released)
+        )
+        work, target = (
+            f"… {name} back at work after `kill -9`",
+            at_least if name == "cluster" else None,
+        )
+        yield Row(work, here, target, other=other, other_is="0.1.0", times_faster=True)
+    work = "… the longest that cluster answered no health check meanwhile"
+    yield beside_the_release(work, ours, released, "silent_seconds")
+
+
 def fleet(runs):
     small = [run(1000, 100, 100) for _ in range(runs)]
     large = [run(10_000, 1000, 100, in_full=True) for _ in range(runs)]
+    released = [run(10_000, 1000, 100, in_full=True, programs=RELEASE) for _ in range(runs)]
     work = "Bounce 100,000 tasks in 1,000 apps on 10,000 hosts"
-    yield Row(work, figure(large, "seconds", "s"), at_most=120)
+    yield beside_the_release(work, large, released, "seconds")
+    yield beside_the_release("… cpu time", large, released, "cpu_seconds", 3)
     lowest = min(each.lowest for each in large)
     yield Row("… the fewest in service in any app, in any run", Figure([lowest], "of 100"), 90)
-    yield Row("… peak memory of all processes", figure(large, "gibibytes", "GiB"), at_most=2)
+    yield Row("… peak memory of all processes", figure(large, "gibibytes", "GiB"), at_most=1.2)
+    yield Row("… that of 0.1.0", figure(released, "gibibytes", "GiB"))
     yield Row("… use of a core when idle", figure(large, "idle_percent", "%"), at_most=2)
-    restarts = {n: Figure([each.restart_seconds[n] for each in large], "s") for n in SERVICES}
-    slowest = max(restarts, key=lambda name: restarts[name].median)
-    yield Row(f"… back at work after `kill -9` (slowest: {slowest})", restarts[slowest], at_most=10)
+    yield from restarts(large, released)
     yield from growth("10,000 hosts, 100,000 tasks", small, large)
 
 
@@ -126,8 +178,10 @@ def one_app(runs):
 def million(_):
     """Once, and only when it is asked for by name."""
     found = [run(50_000, 10_000, 100, in_full=True)]
-    yield Row("Bounce 1,000,000 tasks on 50,000 hosts", figure(found, "seconds", "s"))
-    yield Row("… peak memory of all processes", figure(found, "gibibytes", "GiB"))
+    released = [run(50_000, 10_000, 100, in_full=True, programs=RELEASE)]
+    yield beside_the_release(
+        "Bounce 1,000,000 tasks on 50,000 hosts", found, released, "seconds", 3
+    )
+    yield Row("… peak memory of all processes", figure(found, "gibibytes", "GiB"), at_most=4)
     yield Row("… use of a core when idle", figure(found, "idle_percent", "%"))
-    for name, seconds in found[0].restart_seconds.items():
-        yield Row(f"… {name} back at work after `kill -9`", Figure([seconds], "s"))
+    yield from restarts(found, released, 5)

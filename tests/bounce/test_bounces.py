@@ -248,6 +248,22 @@ async def test_a_lost_task_is_replaced_after_lost_after_and_killed_if_it_returns
         assert len(world.engine.live()) == 1
 
 
+async def test_an_old_version_that_keeps_failing_does_not_keep_out_a_new_one_that_stumbled():
+    async with World() as world:
+        settings = {"instances": 3, "sla": {"count": 2}}
+        await world.deploy(env={"FAULT": "turns_bad", "BAD_AFTER": "2"}, **settings)
+        await asyncio.sleep(5)
+        app = await world.apply(build="2", **settings)
+
+        def new_ones():
+            return [p for p in world.engine.live("web") if p.task.version == app.version]
+
+        await world.until(new_ones)
+        world.engine.crash(new_ones()[0])
+        await world.done(app, within=120)
+        assert world.builds("web") == ["2"] * 3
+
+
 async def test_the_old_version_refills_the_floor_while_the_new_one_fails():
     settings = {"instances": 3, "bounce": {"max_surge": 1, "max_failures": 999}}
     async with World() as world:

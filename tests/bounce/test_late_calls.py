@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from changeover import api
-from changeover.runtime import receipts
+from changeover.runtime.rpc import request_ids
 from tests.simulation.network import DELIVER_LATE, DELIVER_TWICE, LOSE_REQUEST
 from tests.simulation.world import World, app_spec
 
@@ -48,7 +48,7 @@ async def test_a_repeated_drain_or_freeze_does_not_undo_its_lifting():
 
 
 async def test_only_so_many_request_ids_are_kept(monkeypatch):
-    monkeypatch.setattr(receipts, "KEPT_RECEIPTS", 2)
+    monkeypatch.setattr(request_ids, "KEPT_REQUEST_IDS", 2)
     async with World() as world:
         for request_id in "abc":
             await world.sla.SetFreeze(api.SetFreezeRequest(request_id=request_id))

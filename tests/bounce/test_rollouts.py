@@ -104,10 +104,11 @@ async def test_a_rollback_keeps_the_current_size_and_policy_and_is_in_the_histor
         assert (world.builds(), app.spec.sla.count) == (["1"] * 3, 3)
         history = await world.bounce.ListRollouts(api.ListRolloutsRequest(name="web"))
         assert [(r.number, r.state, r.to_version) for r in history.rollouts] == [
-            (3, Rollout.STATE_ROLLED_BACK, first.version),
+            (3, Rollout.STATE_ROLLED_BACK, second.version),
             (2, Rollout.STATE_ROLLED_FORWARD, second.version),
             (1, Rollout.STATE_ROLLED_FORWARD, first.version),
         ]
+        assert history.rollouts[0].rollback_version == first.version
         assert history.rollouts[0].reason == "it is slow"
         assert history.versions[second.version].env["BUILD"] == "2"
         assert (await failure(roll_back(world))).reason == "NO_EARLIER_VERSION"
@@ -168,8 +169,9 @@ async def test_a_first_version_that_fails_keeps_being_tried_and_can_recover():
 async def test_waiting_at_the_gate_is_not_held_against_a_version():
     async with World() as world:
         await world.deploy()
-        await world.sla.SetFreeze(api.SetFreezeRequest(frozen=True))
         asked = await world.apply(build="2", bounce={"progress_deadline": "10s"})
+        await world.until(lambda: "2" in world.builds())
+        await world.sla.SetFreeze(api.SetFreezeRequest(frozen=True))
         await asyncio.sleep(600)
         await world.sla.SetFreeze(api.SetFreezeRequest(frozen=False))
         await world.done(asked, within=1)
@@ -264,7 +266,7 @@ async def test_a_version_that_never_ran_is_not_the_last_good_one(fields):
             first.version,
         )
 
-        app = await world.done(await world.apply(build="2"))
+        app = await world.done(await world.apply(build="2", instances=1))
         assert app.stable_version == app.version
 
 
@@ -294,7 +296,7 @@ async def test_an_app_waits_for_what_it_depends_on_and_stays_put_if_that_is_roll
 
 
 async def test_a_great_deal_of_work_is_done_in_several_passes(monkeypatch):
-    monkeypatch.setattr("changeover.bounce.reconciler._TASKS_PER_PASS", 10)
+    monkeypatch.setattr("changeover.bounce.reconcile.loop._TASKS_PER_PASS", 10)
     async with World(hosts=4) as world:
         apps = await asyncio.gather(*(world.apply(f"app{n}", instances=4) for n in range(7)))
         for app in apps:

@@ -1,5 +1,6 @@
-"""The hacheck and http drain methods, against HTTP servers that stand in for them."""
+"""The hacheck and http drain methods, against stand-ins; and balancers that misbehave."""
 
+import asyncio
 import contextlib
 import time
 
@@ -7,6 +8,7 @@ import pytest
 from aiohttp import web
 
 from changeover import api
+from changeover.bounce.traffic.http_drain import Hacheck
 from changeover.client import NotDoneError
 from tests.simulation.world import World
 
@@ -34,7 +36,7 @@ class Balancer:
             form = dict(await request.post())
             self.posts.append((request.raw_path, form))
             if self.is_refusing:
-                return web.Response(status=500)
+                return web.Response(status=403, text="remote spool changes are not enabled")
             if form.get("status") == "down" or kind == "drain":
                 self.down[key] = self.world.now() / 1e9
             else:
@@ -103,7 +105,7 @@ async def test_hacheck_takes_every_registration_down_for_the_delay_before_the_si
         await world.deploy(drain=drain, **QUICK)
         [old] = world.engine.live()
         asked = await world.apply(build="2", drain=drain, **QUICK)
-        await world.says("web", "hacheck answered with HTTP status 500")
+        await world.says("web", "status 403: 'remote spool changes are not enabled'")
         balancer.is_refusing, accepted_from = False, time.monotonic()
         await world.done(asked)
 
@@ -166,7 +168,7 @@ async def test_at_its_deadline_a_failing_drain_stops_the_rollout_unless_told_to_
             await world.done(asked)
             assert await world.events("bounce", "task.killed_undrained")
             return
-        with pytest.raises(NotDoneError, match=r"HTTP status 500.*no more tasks are withdrawn"):
+        with pytest.raises(NotDoneError, match=r"HTTP status 403.*no more tasks are withdrawn"):
             await world.done(asked)
         assert not world.engine.kills("web")
         await world.until(lambda: world.events("bounce", "alert.firing"))
@@ -201,3 +203,39 @@ async def test_a_task_with_no_port_has_nothing_to_drain():
         await world.deploy(drain=http(balancer), **portless)
         await world.deploy(build="2", drain=http(balancer), **portless)
         assert balancer.posts == []
+
+
+@pytest.mark.parametrize(
+    ("reply", "why"),
+    [
+        (b"SSH-2.0-OpenSSH\r\n", "it sent no statistics"),
+        (b"# pxname,svname\nweb,BACKEND\n\n", "its statistics cannot be read"),
+        (b'# pxname,svname\n"' + b"x" * 200_000 + b"\n\n", "its statistics cannot be read"),
+        (b"# pxname,svname\nweb,BACK", "its statistics were cut short"),
+    ],
+    ids=["another program", "columns missing", "a huge field", "cut short"],
+)
+async def test_a_socket_that_talks_nonsense_holds_up_its_own_app_alone(reply, why):
+    async def answer(reader, writer):
+        with contextlib.closing(writer):
+            await reader.readline()
+            writer.write(reply)
+
+    async with balanced() as (world, _), await asyncio.start_server(answer, "127.0.0.1") as server:
+        sockets = [f"127.0.0.1:{server.sockets[0].getsockname()[1]}"]
+        await world.apply(drain={"method": "haproxy", "haproxy": {"sockets": sockets}}, **QUICK)
+        await world.says("web", why)
+        await world.deploy("other", **QUICK)
+
+
+async def test_an_exception_for_one_apps_balancer_holds_up_that_app_alone(monkeypatch):
+    async def fail(*_):
+        raise KeyError("surprise")
+
+    async with balanced() as (world, balancer):
+        monkeypatch.setattr(Hacheck, "is_draining", fail)
+        asked = await world.apply(drain=hacheck(balancer), **QUICK)
+        await world.says("web", "its balancer could not be followed: KeyError")
+        await world.deploy("other", drain=http(balancer), **QUICK)
+        monkeypatch.undo()
+        await world.done(asked)

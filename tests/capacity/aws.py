@@ -42,6 +42,8 @@ class Aws:
         self.calls = []  # The service's, each an IAM action and its parameters.
         self.refusals = []  # Error codes, for the next of those.
         self.launched = []
+        self.refreshes = []  # The statuses of every group's instance refreshes, newest first.
+        self.denied = set()  # IAM actions.
         self._activities = []
         self._turn = threading.RLock()
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)
@@ -116,6 +118,10 @@ class Aws:
         entry = {"Source": "aws.ec2", "DetailType": kind, "Detail": detail, "Time": self._now()}
         assert not self.events.put_events(Entries=[entry])["FailedEntryCount"]
 
+    def describe_as(self, group):
+        """For fields that moto does not keep."""
+        self._on_DescribeAutoScalingGroups = lambda _: {"AutoScalingGroups": [group]}
+
     def retry_launches(self):
         with self._turn:
             for group in self._backend.autoscaling_groups.values():
@@ -147,10 +153,9 @@ class Aws:
 
         def update_keeping_policy(group, **fields):
             """moto forgets the policy on any update that does not repeat it."""
-            fields["mixed_instances_policy"] = (
-                fields["mixed_instances_policy"] or group.mixed_instances_policy
-            )
+            policy = group.mixed_instances_policy
             update(group, **fields)
+            group.mixed_instances_policy = group.mixed_instances_policy or policy
 
         monkeypatch.setattr(
             FakeAutoScalingGroup, "replace_autoscaling_group_instances", launch_in_market
@@ -187,6 +192,8 @@ class Aws:
         )[1]
         if "changeover" in request.user_agent.string:
             self.calls.append((f"{service}:{action}", asked))
+            if f"{service}:{action}" in self.denied:
+                return _refusal("AccessDenied")(environ, start_response)
             if self.refusals:
                 return _refusal(self.refusals.pop(0))(environ, start_response)
         if supplied := getattr(self, f"_on_{action}", None):
@@ -205,6 +212,9 @@ class Aws:
     def _on_DescribeScalingActivities(self, asked):  # noqa: N802
         name = asked["AutoScalingGroupName"]
         return {"Activities": [a for a in self._activities if a["AutoScalingGroupName"] == name]}
+
+    def _on_DescribeInstanceRefreshes(self, _):  # noqa: N802
+        return {"InstanceRefreshes": [{"Status": status} for status in self.refreshes]}
 
     def _on_DescribeSpotPriceHistory(self, asked):  # noqa: N802
         quotes = [

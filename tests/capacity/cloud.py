@@ -1,15 +1,15 @@
 """A cloud in memory, whose instances join and leave the world's pretend engine as hosts.
 
 It is deterministic. Like AWS it acts by itself: it launches into the emptiest zone, and if a group
-is too large, uneven, or under a mixed policy of the other market, it terminates an unprotected
-instance without asking. Whatever the service should never have caused is put in `violations`.
+is too large, uneven, or not as its mixed policy says, it terminates an unprotected instance
+without asking. Whatever the service should never have caused is put in `violations`.
 """
 
 import asyncio
 import contextlib
 import json
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from changeover import api
 from changeover.capacity.cloud import (
@@ -24,13 +24,22 @@ from changeover.capacity.cloud import (
 )
 from changeover.capacity.service import build
 from changeover.specs.units import HOUR, format_time
+from tests.capacity.scaling_group import ScalingGroup
 from tests.simulation.network import LOSE_REPLY, LOSE_REQUEST
 from tests.simulation.world import World
 
 TYPE, ZONES = "m5.large", ("us-east-1a", "us-east-1b")
 INTERRUPTION = "EC2 Spot Instance Interruption Warning"
 HINT = "EC2 Instance Rebalance Recommendation"
-WRITES = ("switch", "resize", "terminate", "protect", "set_rebalancing")
+WRITES = (
+    "switch",
+    "resize",
+    "terminate",
+    "protect",
+    "protect_new",
+    "set_rebalancing",
+    "restore_mix",
+)
 
 # A `capacity` section with short waits.
 BRISK = {
@@ -53,17 +62,6 @@ def host_of(instance):
     return instance.dns_name
 
 
-@dataclass
-class ScalingGroup:
-    spec: Group
-    tags: dict
-    instances: dict = field(default_factory=dict)
-    failure: str = ""
-
-    def counted(self):
-        return [each for each in self.instances.values() if each.life != Life.OUT]
-
-
 class MemoryCloud:
     def __init__(self, world):
         self.groups = {}
@@ -72,6 +70,9 @@ class MemoryCloud:
         self.has_spot = True
         self.joins = True  # Whether instances launched from now on become hosts.
         self.ignores_market = False  # Every launch is on demand.
+        # To mend a mix it goes above the desired size, even if no old instance can then go.
+        self.launches_first = False
+        self.stale_seconds = 0  # After a termination, a group is described as it was before.
         self.full_zones = []
         self.join_seconds = 30
         self.launched = []
@@ -80,6 +81,7 @@ class MemoryCloud:
         self.fault = lambda name, *arguments: None  # LOSE_REQUEST, LOSE_REPLY, or seconds to hang.
         self.queue = {}  # By receipt: the body, and when it is next visible.
         self._world, self._count, self._sent = world, 0, 0
+        self._stale = {}  # By group: a description, and until when it is given.
         self._arrival = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         world.builders["capacity"] = lambda env: build(env, self)
@@ -146,10 +148,14 @@ class MemoryCloud:
         async with self._call("find_groups"):
             return [name for name, each in self.groups.items() if tags.items() <= each.tags.items()]
 
+    async def groups_of(self, instances):
+        async with self._call("groups_of", instances):
+            return sorted({group.spec.name for group in map(self._group_of, instances) if group})
+
     async def describe(self, group):
         async with self._call("describe", group):
-            found = self.groups.get(group)
-            return found and replace(found.spec, instances=list(found.instances.values()))
+            stale, until = self._stale.get(group, (None, 0))
+            return stale if self._loop.time() < until else self._described(group)
 
     async def launch_failure(self, group):
         async with self._call("launch_failure", group):
@@ -158,7 +164,19 @@ class MemoryCloud:
     async def switch(self, group, market, max_price):
         async with self._call("switch", group, market, max_price):
             before = self.groups[group].spec.launching
-            self.change(group, launching=replace(before, market=market, max_price=max_price))
+            if before.converts_itself:  # A policy is edited in place.
+                max_price = max_price or before.max_price
+            after = replace(before, market=market, max_price=max_price, split=None)
+            self.change(group, launching=after)
+
+    async def restore_mix(self, group, split, max_price):
+        async with self._call("restore_mix", group, split, max_price):
+            launching = self.groups[group].spec.launching
+            if split is not None:
+                launching = replace(launching, market=api.MARKET_UNSPECIFIED, split=split)
+            if max_price is not None:
+                launching = replace(launching, max_price=max_price or None)
+            self.change(group, launching=launching)
 
     async def resize(self, group, desired, max_size):
         async with self._call("resize", group, desired, max_size):
@@ -176,7 +194,9 @@ class MemoryCloud:
                 raise CloudError(f"no managed instance found for {instance}")
             if shrink and group.spec.desired == group.spec.min_size:
                 raise CloudError("terminating it would violate the group's min size")
-            self.change(group.spec.name, desired=group.spec.desired - shrink)
+            name = group.spec.name
+            self._stale[name] = self._described(name), self._loop.time() + self.stale_seconds
+            self.change(name, desired=group.spec.desired - shrink)
             self._terminate(group, instance, "the service")
 
     async def protect(self, group, instances, protected):
@@ -189,6 +209,10 @@ class MemoryCloud:
             for name in instances:
                 self._set(found, name, is_protected=protected)
             self.change(group)
+
+    async def protect_new(self, group, protected):
+        async with self._call("protect_new", group, protected):
+            self.change(group, protects_all=protected)
 
     async def set_rebalancing(self, group, allowed):
         async with self._call("set_rebalancing", group, allowed):
@@ -232,6 +256,10 @@ class MemoryCloud:
         if fault == LOSE_REPLY:
             raise CloudError(f"{name} timed out")
 
+    def _described(self, name):
+        found = self.groups.get(name)
+        return found and replace(found.spec, instances=list(found.instances.values()))
+
     def _visible(self):
         now = self._loop.time()
         return [Message(name, body) for name, (body, at) in self.queue.items() if at <= now]
@@ -245,34 +273,35 @@ class MemoryCloud:
     def _settle(self, group):
         spec, group.failure = group.spec, ""
         while len(group.counted()) < spec.desired:
-            if self._next_market(group) == SPOT and not self.has_spot:
-                group.failure = "There is no Spot capacity available that matches your request."
-                self._loop.call_later(60, self._settle, group)
+            if not self._launch(group):
                 return
-            instance = self._create(group, self._world.now())
-            self.launched.append(instance)
-            self._loop.call_later(self.join_seconds, self._join, group, instance.id, self.joins)
 
-        in_zone = Counter(dict.fromkeys(spec.zones, 0))
-        in_zone.update(each.zone for each in group.counted())
-        free = [each for each in group.counted() if not each.is_protected]
-        is_uneven = max(in_zone.values()) - min(in_zone.values()) > 1
-        if len(group.counted()) > spec.desired or (is_uneven and spec.rebalances_zones):
-            doomed = sorted(free, key=lambda each: -in_zone[each.zone])
-        elif spec.launching.converts_itself:
-            doomed = [each for each in free if each.market != spec.launching.market]
-            doomed = doomed[spec.launching.on_demand_base * (spec.launching.market == SPOT) :]
-        else:
-            doomed = []
-        for instance in doomed[:1]:
+        counted, unwanted = group.counted(), group.unwanted_market()
+        if self.launches_first and unwanted and len(counted) == spec.desired:
+            self._launch(group)
+        if self.launches_first and any(each.life == Life.PENDING for each in group.counted()):
+            self._loop.call_later(self.join_seconds + 2, self._settle, group)
+            return
+        for instance in group.to_terminate()[:1]:
             self._terminate(group, instance.id, "the cloud")
             self._loop.call_later(2, self._settle, group)
 
+    def _launch(self, group):
+        if self._next_market(group) == SPOT and not self.has_spot:
+            group.failure = "There is no Spot capacity available that matches your request."
+            self._loop.call_later(60, self._settle, group)
+            return False
+        instance = self._create(group, self._world.now())
+        self.launched.append(instance)
+        self._loop.call_later(self.join_seconds, self._join, group, instance.id, self.joins)
+        return True
+
     def _next_market(self, group):
-        launching = group.spec.launching
-        on_demand = sum(each.market == ON_DEMAND for each in group.counted())
-        is_due = self.ignores_market or on_demand < launching.on_demand_base
-        return ON_DEMAND if is_due else launching.market
+        if self.ignores_market:
+            return ON_DEMAND
+        if not group.spec.launching.converts_itself:
+            return group.spec.launching.market
+        return ON_DEMAND if group.on_demand() < group.on_demand_wanted() else SPOT
 
     def _create(self, group, launch_time):
         self._count += 1

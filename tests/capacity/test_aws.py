@@ -1,6 +1,7 @@
 """The boto3 code, against moto."""
 
 import base64
+import json
 
 import pytest
 
@@ -8,7 +9,7 @@ from changeover import api
 from changeover.capacity.aws.cloud import AwsCloud
 from changeover.capacity.cloud import ON_DEMAND, SPOT, CloudError, Life
 from changeover.internal.v1.capacity_pb2 import CapacityConfig
-from tests.capacity.aws import IMAGE, REGION, TYPE, ZONES
+from tests.capacity.aws import IMAGE, REGION, TYPE, ZONES, manual_json
 
 pytestmark = pytest.mark.real_time
 
@@ -70,6 +71,7 @@ async def test_groups_and_instances_are_found_on_every_page(aws):
     lives = {instance.id: instance.life for instance in group.instances}
     assert (lives.pop(dead.id), lives.pop(standby.id)) == (Life.DEAD, Life.OUT)
     assert list(lives.values()) == [Life.RUNNING] * 5
+    assert await cloud.groups_of([standby.id, "i-0123456789abcdef0"]) == ["workers"]
     assert {(i.market, i.type) for i in group.instances} == {(ON_DEMAND, TYPE)}
     assert {i.address for i in group.instances} == {each.private_ip for each in aws.instances()}
 
@@ -147,6 +149,20 @@ async def test_a_mixed_policy_keeps_all_but_its_percentage(aws):
         assert (launching.market, launching.types) == (market, [TYPE, "m5a.large"])
     assert (launching.on_demand_base, launching.converts_itself) == (1, True)
 
+    await cloud.switch("workers", SPOT, 0.25)
+    await cloud.restore_mix("workers", None, 0.05)
+    launching = (await cloud.describe("workers")).launching
+    assert (launching.market, launching.split, launching.max_price) == (SPOT, None, 0.05)
+    await cloud.restore_mix("workers", 50, 0)
+    assert aws.calls[-1][1]["MixedInstancesPolicy.InstancesDistribution.SpotMaxPrice"] == ""
+    await cloud.protect_new("workers", True)
+    group = await cloud.describe("workers")
+    assert (group.launching.split, group.launching.max_price, group.protects_all) == (
+        50,
+        None,
+        True,
+    )
+
     overrides[1]["WeightedCapacity"] = "2"
     aws.add_group("weighted", MixedInstancesPolicy=policy)
     assert "not a count of instances" in (await cloud.describe("weighted")).obstacle
@@ -198,3 +214,51 @@ async def test_throttling_is_retried_and_other_errors_say_what_failed(aws, monke
     with pytest.raises(CloudError, match="DescribeAutoScalingGroups failed with AccessDenied"):
         await cloud.find_groups({"spot": "yes"})
     assert "nobody" in await failure_of(cloud_of(aws, profile="nobody").describe("workers"))
+
+
+async def test_a_termination_is_sent_once(aws):
+    aws.add_group(size=1, MinSize=0, DesiredCapacity=1)
+    aws.refusals = ["RequestTimeout"]
+    assert "RequestTimeout" in await failure_of(cloud_of(aws).terminate(aws.launched[0].id, True))
+    assert (len(aws.calls), aws.group()["DesiredCapacity"]) == (1, 1)
+
+
+async def test_a_group_that_another_is_changing_or_that_cannot_run_on_spot_says_so(aws):
+    cloud = cloud_of(aws)
+
+    async def obstacle(name="workers"):
+        return (await cloud.describe(name)).obstacle
+
+    aws.add_group()
+    aws.refreshes = ["Successful", "Cancelled"]
+    assert not await obstacle()
+    for status in ("Pending", "InProgress", "Baking", "Cancelling", "RollbackInProgress"):
+        aws.refreshes = [status, "Successful"]
+        assert "instance refresh" in await obstacle()
+    aws.denied.add("autoscaling:DescribeInstanceRefreshes")  # As by an earlier release's policy.
+    group = await cloud.describe("workers")
+    assert not group.obstacle
+    assert "autoscaling:DescribeInstanceRefreshes" in group.hazards[0]
+
+    aws.add_group("eks", Tags=[{"Key": "eks:nodegroup-name", "Value": "blue"}])
+    assert "EKS manages it, as the node group blue" in await obstacle("eks")
+    aws.add_group("locked", LaunchTemplate=aws.template("locked", DisableApiTermination=True))
+    assert "termination protection" in await obstacle("locked")
+    sleepy = aws.template("sleepy", HibernationOptions={"Configured": True})
+    template = {
+        "LaunchTemplateSpecification": aws.template("plain"),
+        "Overrides": [{"InstanceType": TYPE, "LaunchTemplateSpecification": sleepy}],
+    }
+    aws.add_group("sleepy", MixedInstancesPolicy={"LaunchTemplate": template})
+    group = await cloud.describe("sleepy")
+    assert "hibernation" in group.obstacle
+    assert group.launching.converts_itself
+
+    aws.describe_as(aws.group() | {"Operator": {"Principal": "ecs.amazonaws.com"}})
+    assert "only ecs.amazonaws.com may change it" in await obstacle()
+
+
+def test_the_manuals_policy_allows_no_write_on_every_resource():
+    for statement in manual_json("Statement")["Statement"]:
+        is_reading = all(":Describe" in each or ":Get" in each for each in statement["Action"])
+        assert is_reading or '"*"' not in json.dumps(statement["Resource"])

@@ -1,22 +1,23 @@
 """The pure parts: advice, the mapping to hosts, the monitor, the price file and the config."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
 from changeover import api
-from changeover.capacity import monitor, report
-from changeover.capacity.advice import advise, must_switch
 from changeover.capacity.cloud import ON_DEMAND, SPOT, Group, Instance, Launching, Life
 from changeover.capacity.hosts import HostView
+from changeover.capacity.planning import monitor, report
+from changeover.capacity.planning.advice import advise, must_switch
+from changeover.capacity.planning.snapshot import GroupSnapshot
 from changeover.capacity.price_file import read_price_file
-from changeover.capacity.situation import Situation
 from changeover.internal.v1.capacity_pb2 import CapacityConfig, GroupState, PriceHistory
-from changeover.runtime.config import read_config
-from changeover.runtime.documents import FileError
-from changeover.runtime.sections.capacity import complete_capacity
-from changeover.specs.problems import Problems
+from changeover.runtime.config.capacity import complete_capacity
+from changeover.runtime.config.loading import read_config
 from changeover.specs.units import DAY, HOUR, MINUTE
+from changeover.specs.validation import Problems
+from changeover.yamlfiles.documents import FileError
 from tests.end_to_end.deployment import ROOT
 
 NOW = 20_000 * DAY
@@ -31,13 +32,13 @@ def view(*hosts, **fields):
     return HostView({host.name: host for host in hosts}, "instance_id", **fields)
 
 
-def situation(spot=None, launching=None, instances=(), hosts=None, **settings):
+def snapshot(spot=None, launching=None, instances=(), hosts=None, **settings):
     config = CapacityConfig(**settings)
     complete_capacity(config, Problems())
     launching = Launching(**{"market": ON_DEMAND, "types": ["small"], **(launching or {})})
     group = Group("g", 0, len(instances), 9, ["a", "b"], instances, launching)
     prices = {"small": api.InstancePrice(on_demand=0.35, spot=spot)}
-    return Situation(config, NOW, group, hosts or view(), GroupState(), prices)
+    return GroupSnapshot(config, NOW, group, hosts or view(), GroupState(), prices)
 
 
 @pytest.mark.parametrize(
@@ -52,22 +53,36 @@ def situation(spot=None, launching=None, instances=(), hosts=None, **settings):
     ],
 )
 def test_the_dearest_zone_decides_with_hysteresis(now_in, spot, market, replaces):
-    advice = advise(situation(spot, {"market": now_in}))
+    advice = advise(snapshot(spot, {"market": now_in}))
     assert (advice.market, advice.replaces, advice.max_price) == (market, replaces, None)
 
 
-def test_every_type_must_be_priced():
-    advice = advise(situation({"a": 0.1}, {"types": ["small", "rare"]}))
-    assert advice[:2] == (ON_DEMAND, "there is no current on-demand price for rare")
+@pytest.mark.parametrize(
+    ("rare", "in_use", "market", "says"),
+    [
+        ({"a": 0.34}, "small", SPOT, "small in a costs"),
+        ({"a": 0.34}, "rare", ON_DEMAND, "rare in a costs"),
+        ({"b": 0.34}, "small", ON_DEMAND, "rare in b costs"),  # There is no other in that zone.
+        ({}, "small", SPOT, "small in a costs"),
+        ({}, "rare", ON_DEMAND, "no current spot price for rare"),
+    ],
+)
+def test_only_the_pools_in_use_and_each_zones_best_are_judged(rare, in_use, market, says):
+    running = [replace(instance(1, SPOT), type=in_use)]
+    seen = snapshot({"a": 0.1}, {"market": SPOT, "types": ["small", "rare"]}, running)
+    seen.prices["rare"] = api.InstancePrice(on_demand=0.35, spot=rare)
+    advice = advise(seen)
+    assert advice.market == market
+    assert says in advice.reason
 
 
 def test_a_bid_is_made_only_where_one_is_needed_or_set():
     bidding = {"market": SPOT, "needs_max_price": True}
     for bid, differs in ((0.35, False), (0.3, True)):
-        seen = situation({"a": 0.1}, bidding | {"max_price": bid})
+        seen = snapshot({"a": 0.1}, bidding | {"max_price": bid})
         assert (advise(seen).max_price, must_switch(seen, advise(seen))) == (0.35, differs)
-    assert advise(situation({"a": 0.1}, advice={"max_price": 0.1})).max_price == 0.1
-    assert advise(situation({"a": 0.11}, advice={"max_price": 0.1})).market == ON_DEMAND
+    assert advise(snapshot({"a": 0.1}, advice={"max_price": 0.1})).max_price == 0.1
+    assert advise(snapshot({"a": 0.11}, advice={"max_price": 0.1})).market == ON_DEMAND
 
 
 @pytest.mark.parametrize(
@@ -77,6 +92,9 @@ def test_a_bid_is_made_only_where_one_is_needed_or_set():
         ([{"name": "i-1.eu-west-1.compute.internal"}], "i-1.eu-west-1.compute.internal"),
         ([{"name": "x", "address": "10.0.0.1"}, {"name": "IP-10-0-0-1"}], "IP-10-0-0-1"),
         ([{"name": "10.0.0.1"}], "10.0.0.1"),
+        ([{"name": "x", "attributes": {"provider_id": "aws:///us-east-1a/i-1"}}], "x"),
+        ([{"name": "10.0.0.1", "attributes": {"provider_id": "aws:///us-east-1a/i-9"}}], None),
+        ([{"name": "10.0.0.1", "attributes": {"provider_id": "k3s://node"}}], "10.0.0.1"),
         (
             [{"name": "old", "address": "10.0.0.1", "unreachable": True}, {"name": "10.0.0.1"}],
             "10.0.0.1",
@@ -109,7 +127,7 @@ def test_nothing_is_concluded_from_two_matches_or_a_disconnected_cluster():
 def test_the_monitor_waits_and_has_a_brake(size, joined, age, settings, due):
     instances = [instance(number, age=age * MINUTE) for number in range(size)]
     hosts = view(*(api.Host(name=each.id) for each in instances[:joined]))
-    seen = situation(instances=instances, hosts=hosts, monitor=settings)
+    seen = snapshot(instances=instances, hosts=hosts, monitor=settings)
     assert monitor.overdue(seen) == []
     seen.now += 15 * MINUTE
     assert [member.id for member in monitor.overdue(seen)] == due
@@ -117,12 +135,12 @@ def test_the_monitor_waits_and_has_a_brake(size, joined, age, settings, due):
 
 def test_a_node_that_kubernetes_calls_not_ready_is_not_ready():
     sick = api.Host(name="i-1", taints=[{"key": "node.kubernetes.io/not-ready"}])
-    seen = situation(instances=[instance(1), instance(2)], hosts=view(sick, api.Host(name="i-2")))
+    seen = snapshot(instances=[instance(1), instance(2)], hosts=view(sick, api.Host(name="i-2")))
     assert [member.is_ready for member in seen.members.values()] == [False, True]
 
 
 def test_a_day_of_samples_is_kept_and_an_unknown_price_is_unset():
-    history, seen = PriceHistory(), situation({}, instances=[instance(1, SPOT), instance(2)])
+    history, seen = PriceHistory(), snapshot({}, instances=[instance(1, SPOT), instance(2)])
     history.instances["i-vanished"].samples.add()
     for _ in range(60):
         report.sample(seen, history)

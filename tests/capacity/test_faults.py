@@ -85,6 +85,7 @@ async def test_random_faults_and_changes_of_mind(seed):
     config = {"swaps": {"max_parallel": 1 + seed % 2}, "advice": {"cool_down": "2m"}}
     async with spot_world(capacity=config, seed=seed) as (world, cloud):
         app = {"instances": 4, "sla": {"count": 3}, "drain": {"delay": "5s"}}
+        cloud.launches_first = seed % 4 == 3
         await ready_to_move(world, cloud, app, mixed=seed % 4 > 1)
         await set_spot(world, enabled=True)
         cloud.fault = lambda *_: random.choice([LOSE_REQUEST, LOSE_REPLY, 3, *[None] * 15])

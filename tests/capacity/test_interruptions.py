@@ -6,12 +6,13 @@ import json
 import pytest
 
 from changeover import api
+from changeover.capacity.aws.eventbridge import Notice, read_notice
 from changeover.capacity.cloud import ON_DEMAND, SPOT
-from changeover.capacity.messages import Notice, read_notice
 from changeover.specs.units import MINUTE, SECOND, nanos
 from tests.capacity.cloud import (
     HINT,
     INTERRUPTION,
+    ZONES,
     event,
     group_of,
     host_of,
@@ -202,3 +203,27 @@ def test_a_notice_is_read_directly_or_through_a_topic():
 def test_a_malformed_notice_is_refused(change):
     with pytest.raises(ValueError, match=r"zone|instance|isoformat"):
         read_notice(json.dumps(json.loads(event(HINT, "i-0abc", 0)) | change))
+
+
+async def test_notices_about_unknown_instances_are_looked_up_together_and_wake_only_their_group():
+    names = [f"g{number}" for number in range(5)]
+    async with spot_world(capacity={"groups": names, "interval": "1h"}) as (world, cloud):
+        for name in names:
+            cloud.add_group(name, size=1, market=SPOT, zones=ZONES[:1])
+        await set_spot(world, enabled=True)
+        await asyncio.sleep(60)
+        cloud.calls.clear()
+        for number in range(60):
+            cloud.send(event(HINT, f"i-{0xFFF000 + number:017x}", world.now()))
+            await asyncio.sleep(1)
+        made = [call[0] for call in cloud.calls]
+        assert (made.count("describe"), made.count("groups_of") <= 13) == (0, True)
+
+        cloud.change("g3", desired=2, max_size=2)
+        await asyncio.sleep(40)
+        cloud.fault = lambda name, *_: LOSE_REQUEST if name == "groups_of" else None
+        cloud.interrupt(new := cloud.launched[0])
+        await asyncio.sleep(3)
+        cloud.fault = lambda *_: None
+        await world.drained(host_of(new), within=15)
+        assert {call[1] for call in cloud.calls if call[0] == "describe"} == {"g3"}

@@ -260,3 +260,13 @@ async def test_a_drain_that_an_operator_takes_over_is_theirs():
         await world.bounce.UndrainHosts(api.UndrainHostsRequest(hosts=[swap.host]))
         await settled(world, SPOT)
         assert world.lowest["web"] == 1
+
+
+async def test_a_termination_that_does_not_show_at_once_is_not_sent_again():
+    async with spot_world() as (world, cloud):
+        await ready_to_move(world, cloud, {"instances": 1}, size=2, min_size=0)
+        cloud.stale_seconds = 15
+        await set_spot(world, enabled=True)
+        await settled(world, SPOT)
+        assert [call[0] for call in cloud.calls].count("terminate") == 2
+        assert cloud.sizes() == (0, 2, 2)

@@ -10,7 +10,7 @@ import pytest
 from changeover import api
 from changeover.client import Client, Code, NotDoneError, ServiceError
 from changeover.runtime.wire import addresses_from
-from changeover.specs.problems import Violation
+from changeover.specs.validation import Violation
 from changeover.v1.bounce_service_pb2 import DESCRIPTOR
 
 BOUNCE = DESCRIPTOR.services_by_name["BounceService"]

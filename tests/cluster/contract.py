@@ -96,6 +96,8 @@ class DriverContract:
         self, cluster, deployment
     ):
         task = cluster.run()
+        # A read can show what is not yet on disk. A write is answered only once all of that is.
+        cluster.client.cluster.MarkTraffic(api.MarkTrafficRequest())
         before = deployment.home.running("cluster").pid
         os.kill(before, signal.SIGKILL)
         until(lambda: (now := deployment.home.running("cluster")) and now.pid != before)

@@ -14,11 +14,13 @@ import pytest
 
 from changeover.cli import demo_app
 from changeover.client import Client, Tls
-from changeover.runtime.home import Home, read_token
+from changeover.runtime.config.home import Home, read_token
 from changeover.runtime.wire import SERVICES
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+
+_given_ports = set()
 
 
 def until(condition, within=90):
@@ -30,8 +32,13 @@ def until(condition, within=90):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Never the same one twice, since the last may not be in use yet."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        if port not in _given_ports:
+            _given_ports.add(port)
+            return port
 
 
 def require(program):
@@ -43,7 +50,9 @@ def require(program):
 
 
 class Deployment:
-    def __init__(self, folder, *arguments, config=None):
+    def __init__(self, folder, *arguments, config=None, descriptors=None, programs=BIN):
+        """`descriptors` is the limit on open files, as SOFT:HARD or SOFT: alone."""
+        self._command = programs / "changeover"
         self.folder = folder
         self.home = Home(folder / "home")
         self.journal = folder / "journal"
@@ -53,6 +62,7 @@ class Deployment:
             "PAASTA_SYSTEM_CONFIG_DIR": str(folder / "paasta"),
             "PATH": f"{BIN}:{os.environ['PATH']}",
         }
+        self._limited = ["prlimit", f"--nofile={descriptors}"] if descriptors else []
         self._arguments = ["--port", "0", *arguments]
         if config:
             self._arguments += ["--config", self.write("config.json", config)]
@@ -67,9 +77,15 @@ class Deployment:
         self.up.communicate()
 
     def start(self):
-        command = [BIN / "changeover", "up", *self._arguments]
+        command = [*self._limited, self._command, "up", *self._arguments]
         self.up = subprocess.Popen(command, env=self.environment, stdout=subprocess.PIPE, text=True)
-        assert any("ready" in line for line in self.up.stdout)
+        for line in self.up.stdout:
+            if line.startswith("web "):  # The first release has no page.
+                self.page = line.split()[1]
+            elif "ready" in line:
+                break
+        else:
+            raise AssertionError("`up` ended before it was ready")
         self.addresses = {name: self.home.running(name).address for name in SERVICES}
         self.token = read_token(self.home.token_file)
         files = self.home.running("cluster").tls
@@ -77,7 +93,7 @@ class Deployment:
         self.client = Client(self.addresses, self.token, tls=self.tls, retry_for=60)
 
     def run(self, *arguments, status=0, stdin=None):
-        command = [BIN / "changeover", *arguments]
+        command = [self._command, *arguments]
         done = subprocess.run(
             command,
             env=self.environment,

@@ -1,6 +1,7 @@
 """An HTTP app that drops whatever is in flight when it is signalled.
 
-GET /hold is answered only once the file $RELEASE exists; GET /slow takes half a second.
+GET /hold is answered only once the file $RELEASE exists; GET /slow takes half a second, and
+GET /slower one and a half. GET /task gives the task's id, and any other path $BUILD.
 """
 
 import os
@@ -12,16 +13,21 @@ RELEASE, TASK = Path(os.environ["RELEASE"]), os.environ["CHANGEOVER_TASK_ID"]
 
 
 class Handler(BaseHTTPRequestHandler):
+    def handle(self):
+        if "EXPECTS_PROXY" not in os.environ or self.rfile.readline().startswith(b"PROXY "):
+            super().handle()
+
     def do_GET(self):
-        time.sleep(0.5 if self.path == "/slow" else 0)
+        time.sleep({"/slow": 0.5, "/slower": 1.5}.get(self.path, 0))
         if self.path == "/hold":
             RELEASE.with_name(f"holding.{TASK}").touch()
             while not RELEASE.exists():
                 time.sleep(0.02)
+        body = TASK if self.path == "/task" else os.environ["BUILD"]
         self.send_response(200)
-        self.send_header("Content-Length", str(len(os.environ["BUILD"])))
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(os.environ["BUILD"].encode())
+        self.wfile.write(body.encode())
 
 
 ThreadingHTTPServer.request_queue_size = 128

@@ -1,6 +1,8 @@
 """The command, against one running deployment."""
 
 import json
+import os
+import pty
 import re
 import stat
 import subprocess
@@ -52,11 +54,68 @@ def test_an_apps_whole_life(deployment):
     assert "there is no app 'life'" in run("status", "life", status=2)
 
 
+def test_steering_on_a_bad_day(deployment):
+    run = deployment.run
+
+    def apply(*options, **fields):
+        return run("apply", "-", *options, stdin=json.dumps({"name": "day", **SLEEPER, **fields}))
+
+    apply("--wait", instances=3)
+    good = deployment.json("status", "day")["app"]["version"]
+    assert apply() == "day: unchanged\n"
+    assert apply(instances=2) == "day: scaling from 3 to 2, with no bounce\n"
+
+    apply(health_check={"command": "false"})
+    run("abort", "day")
+    until(lambda: f"day: version {good} on cluster local, aborted" in run("status", "day"))
+
+    apply("--wait", env={"NEW": 1})
+    run("freeze")
+    assert "--despite-freeze passes that" in run("rollback", "day", "--timeout", "1s", status=1)
+    assert "which no pause holds" in run("pause", "day")
+    run("rollback", "day", "--despite-freeze", "--wait")
+    run("unfreeze")
+    assert re.search(rf"  (?!{good})\w+ +rolled back +- +{good} ", run("history", "day"))
+    until(lambda: run("alerts", "day") == "no alert is firing\n")
+    run("alerts", "dya", status=2)
+
+    apply(command="exit 3", bounce={"max_failures": 1})
+    until(lambda: "DeployFailed  day" in run("alerts"))
+    assert [alert["app"] for alert in deployment.json("status")["alerts"]] == ["day"]
+    run("delete", "day", "--wait")
+
+
+def test_deleting_data_asks_on_a_terminal_and_can_be_undone(deployment):
+    run = deployment.run
+    app = {**SLEEPER, "name": "data", "volumes": [{"path": "data", "size": "1MiB"}]}
+    app["command"] = "echo a run >> data/runs; echo $(wc -l < data/runs) runs; exec sleep 600"
+    run("apply", "-", "--wait", stdin=json.dumps(app))
+
+    def delete_at_a_terminal(answer):
+        keyboard, terminal = pty.openpty()
+        os.write(keyboard, answer)
+        command = [BIN / "changeover", "delete", "data", "--wait"]
+        result = subprocess.run(
+            command, stdin=terminal, env=deployment.environment, capture_output=True
+        )
+        os.close(keyboard)
+        os.close(terminal)
+        assert b"will be destroyed. Delete it?" in result.stderr
+        return result.returncode
+
+    assert delete_at_a_terminal(b"\n") == 1
+    assert not deployment.json("status", "data")["app"]["deleting"]
+    assert delete_at_a_terminal(b"y\n") == 0
+    run("undelete", "data", "--wait")
+    until(lambda: "2 runs" in run("logs", "data"))
+    run("delete", "data", "--wait")
+
+
 def test_looking(deployment):
-    status = deployment.json("status")
-    assert {s["name"]: s["health"] for s in status["services"]} == dict.fromkeys(
-        SERVICES, "serving"
-    )
+    def health():
+        return {each["name"]: each["health"] for each in deployment.json("status")["services"]}
+
+    until(lambda: health() == dict.fromkeys(SERVICES, "serving"))
     assert [usage["host"]["name"] for usage in deployment.json("hosts")] == [
         f"host-{n}" for n in (1, 2, 3, 4)
     ]

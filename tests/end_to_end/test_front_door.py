@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import ssl
 import subprocess
 import time
 from dataclasses import astuple, replace
@@ -14,12 +15,13 @@ from changeover import api
 from changeover.cli.main import run
 from changeover.client import Client, ServiceError, Tls
 from changeover.internal.v1.config_pb2 import Config, ReplicaConfig
-from changeover.runtime.home import SetupError
-from changeover.runtime.tls import check_exposure
+from changeover.runtime.config.home import SetupError
+from changeover.runtime.config.tls import check_exposure
 from changeover.runtime.wire import MAX_MESSAGE_BYTES
 from tests.end_to_end.certificates import Authority
 from tests.end_to_end.deployment import Deployment, require, until
 from tests.end_to_end.restoring import restore_an_old_backup
+from tests.end_to_end.viewer import Viewer
 
 
 @contextlib.contextmanager
@@ -44,6 +46,16 @@ def deployment(tmp_path_factory):
         started.authority, started.has_small_disk = authority, is_small
         started.run("apply", started.web("first", instances=2), "--wait")
         yield started
+
+
+def test_the_page_asks_for_a_certificate_as_the_services_do(deployment):
+    ours = deployment.authority.issue("viewer")
+    tls = ssl.create_default_context(cafile=ours.ca_file)
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    with pytest.raises((ssl.SSLError, ConnectionError)):
+        Viewer(deployment.page, tls).request("GET", "/")
+    tls.load_cert_chain(ours.certificate_file, ours.key_file)
+    assert "web" in Viewer(deployment.page, tls).sign_in(deployment.token).first("apps")["rows"]
 
 
 def test_only_a_caller_with_a_certificate_from_the_authority_gets_in(deployment, tmp_path):
@@ -89,7 +101,8 @@ def test_a_full_disk_refuses_writes_kills_nothing_and_recovers_by_itself(deploym
         (pytest.fail if os.environ.get("CI") else pytest.skip)("a tmpfs cannot be mounted")
     client, began = deployment.client, time.time_ns()
     deployment.run("freeze")
-    deployment.run("apply", deployment.web("second", instances=2))
+    for task in client.tasks():
+        client.bounce.ReplaceTask(api.ReplaceTaskRequest(task_id=task.id))
     until(lambda: len(client.sla.ListPermits(api.ListPermitsRequest()).permits) == 2)
     processes = [deployment.home.running(name).pid for name in client.addresses]
 
@@ -141,8 +154,8 @@ def test_listening_beyond_loopback_without_tls_takes_a_flag(
     # Both commands are stopped before they open any socket, whatever the guard does.
     monkeypatch.setattr("changeover.cli.supervisor._can_listen", would_listen)
     monkeypatch.setattr("changeover.cli.supervisor.assign_ports", lambda *_: None)
-    monkeypatch.setattr("changeover.runtime.server._serve", would_listen)
-    monkeypatch.setattr("changeover.runtime.server._configure_log", lambda: None)
+    monkeypatch.setattr("changeover.runtime.serving.server._serve", would_listen)
+    monkeypatch.setattr("changeover.runtime.serving.server._configure_log", lambda: None)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setenv("CHANGEOVER_HOME", str(tmp_path))
     config = Deployment(tmp_path).write("config.json", {"services": {"sla": {field: address}}})

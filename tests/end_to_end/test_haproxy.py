@@ -1,94 +1,15 @@
-"""Real HAProxy, with its retries switched off, in front of an app that does not stop gracefully."""
+"""Bounces and drains behind real HAProxy, whose frontend has the backend's name."""
 
-import contextlib
-import http.client
-import itertools
-import socket
-import socketserver
-import subprocess
-import sys
-import tempfile
-import threading
-from collections import Counter
+import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from changeover import api
-from tests.end_to_end.deployment import Deployment, free_port, require, until
-
-CONFIG = """
-global
-  stats socket {folder}/admin level admin
-defaults
-  mode http
-  retries 0
-  retry-on none
-  timeout connect 30s
-  timeout client 3m
-  timeout server 3m
-  timeout check 30s
-frontend front
-  bind 127.0.0.1:{port}
-  default_backend web
-backend web
-  balance roundrobin
-  server someone-elses 127.0.0.1:1 disabled
-"""
-
-
-class Haproxy:
-    """Its runtime API is reached through a relay, which can refuse changes or hold them back."""
-
-    def __init__(self, folder):
-        self.folder, self.port = folder, free_port()
-        self.refuses, self.applies_changes = False, threading.Event()
-        self.applies_changes.set()
-        self.changes = []
-        (folder / "haproxy.cfg").write_text(CONFIG.format(folder=folder, port=self.port))
-        haproxy = self
-
-        class Relay(socketserver.StreamRequestHandler):
-            def handle(self):
-                command = self.rfile.readline()
-                if command.startswith(b"set") and b"drain" in command:
-                    haproxy.changes.append(command)
-                    haproxy.applies_changes.wait()
-                with contextlib.suppress(OSError):
-                    is_refused = haproxy.refuses and not command.startswith(b"show")
-                    self.wfile.write(b"Permission denied\n" if is_refused else haproxy.ask(command))
-
-        self.relay = socketserver.ThreadingUnixStreamServer(str(folder / "relay"), Relay)
-        threading.Thread(target=self.relay.serve_forever, args=[0.05]).start()
-        self.start()
-
-    def start(self):
-        (self.folder / "admin").unlink(missing_ok=True)
-        self.process = subprocess.Popen(
-            [require("haproxy"), "-q", "-f", self.folder / "haproxy.cfg"]
-        )
-        until((self.folder / "admin").exists)
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
-
-    def ask(self, command):
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect(str(self.folder / "admin"))
-            connection.sendall(command)
-            return connection.makefile("rb").read()
-
-    def servers(self):
-        rows = [line.split(",") for line in self.ask(b"show stat web 4 -1\n").decode().splitlines()]
-        return {row[1]: row[17] for row in rows if row[0] == "web"}
-
-    def get(self, path="/"):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            connection.request("GET", path)
-            response = connection.getresponse()
-            return response.read().decode() if response.status == 200 else response.status
+from tests.end_to_end.deployment import Deployment, until
+from tests.end_to_end.haproxy import app, explanation, running, signalled, steady_load
+from tests.simulation.world import read
 
 
 @pytest.fixture(scope="module")
@@ -99,58 +20,8 @@ def deployment(tmp_path_factory):
 
 @pytest.fixture
 def haproxy(deployment):
-    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
-        haproxy = Haproxy(Path(folder))
-        try:
-            yield haproxy
-            deployment.run("delete", "web", "--wait")
-            until(lambda: haproxy.servers() == {"someone-elses": "MAINT"})
-        finally:
-            haproxy.applies_changes.set()
-            haproxy.stop()
-            haproxy.relay.shutdown()
-            haproxy.relay.server_close()
-
-
-def app(deployment, haproxy, build, instances=2, through="relay"):
-    fields = {
-        "name": "web",
-        "instances": instances,
-        "args": [sys.executable, "-I", "-S", str(Path(__file__).with_name("slow_app.py"))],
-        "env": {"BUILD": build, "RELEASE": str(haproxy.folder / "release")},
-        "health_check": {"http": "/", "timeout": "30s"},
-        "drain": {"method": "haproxy", "haproxy": {"sockets": [str(haproxy.folder / through)]}},
-    }
-    return deployment.write("web.json", fields)
-
-
-@contextlib.contextmanager
-def steady_load(haproxy):
-    answers, done = Counter(), threading.Event()
-
-    def call(path):
-        found = Counter()
-        for _ in itertools.takewhile(lambda _: not done.wait(0.01), range(20_000)):
-            found[haproxy.get(path)] += 1
-        return found
-
-    with ThreadPoolExecutor(5) as threads:
-        callers = [threads.submit(call, path) for path in ("/", "/", "/slow", "/slow", "/slow")]
-        try:
-            yield answers
-        finally:
-            done.set()
-        for caller in callers:
-            answers.update(caller.result())
-
-
-def signalled(deployment, among):
-    tasks = deployment.client.tasks("web", show_ended=True)
-    return {task.id for task in tasks if task.id in among and task.HasField("kill_time")}
-
-
-def explanation(deployment):
-    return str(deployment.client.bounce.Explain(api.ExplainRequest(name="web")))
+    with running(deployment) as haproxy:
+        yield haproxy
 
 
 def test_a_bounce_and_a_host_drain_fail_no_request(deployment, haproxy):
@@ -202,7 +73,7 @@ def test_nothing_that_a_refusing_balancer_still_routes_to_is_stopped(deployment,
                 len(haproxy.changes) > 5 and "`add server` was refused" in explanation(deployment)
             )
         )
-        assert "`set server` was refused: Permission denied" in explanation(deployment)
+        until(lambda: "`set server` was refused: Permission denied" in explanation(deployment))
         assert not signalled(deployment, old)
 
         haproxy.refuses = False
@@ -225,3 +96,127 @@ def test_the_backend_is_repaired_after_a_restart_and_an_operators_drain_is_kept(
     haproxy.ask(f"set server web/{first} state drain\n".encode())
     until(lambda: "it is DRAIN" in explanation(deployment))
     assert (haproxy.servers()[first], haproxy.servers()[second][:2]) == ("DRAIN", "UP")
+
+
+def test_a_client_that_sticks_to_a_task_has_left_it_before_it_is_stopped(deployment):
+    with running(deployment, "stick-table type ip size 1k", "stick on src") as haproxy:
+        deployment.run("apply", app(deployment, haproxy, "v1"), "--wait")
+        with steady_load(haproxy) as answers:
+            slowly = app(deployment, haproxy, "v2", drain={"delay": "1h"})
+            deployment.run("apply", slowly)
+            until(lambda: list(haproxy.servers().values()).count("DRAIN") == 2)
+            until(lambda: "clients that stick to it may use it until" in explanation(deployment))
+            assert haproxy.get() == "v1"
+            deployment.run("apply", app(deployment, haproxy, "v2"), "--wait")
+        assert set(answers) <= {"v1", "v2"}
+        assert haproxy.get() == "v2"
+
+
+def test_server_options_roll_out_and_back_with_their_version(deployment, haproxy):
+    proxied = {"env": {"EXPECTS_PROXY": "1"}, "health_check": None}
+    deployment.run("apply", app(deployment, haproxy, "v1"), "--wait")
+    with steady_load(haproxy) as answers:
+        mistyped = app(deployment, haproxy, "v2", haproxy_server_options="sned-proxy", **proxied)
+        deployment.run("apply", mistyped)
+        until(lambda: "`add server` was refused: unknown keyword" in explanation(deployment))
+        options = "send-proxy port {port0} check-send-proxy"
+        right = app(deployment, haproxy, "v2", haproxy_server_options=options, **proxied)
+        deployment.run("apply", right, "--wait")
+        assert haproxy.get() == "v2"
+        deployment.run("rollback", "web", "--wait")
+    assert set(answers) == {"v1", "v2"}
+    assert haproxy.get() == "v1"
+
+
+def test_a_health_page_may_take_as_long_as_the_apps_own_check_allows(deployment):
+    with running(deployment, "option httpchk GET /slower") as haproxy:
+        deployment.run("apply", app(deployment, haproxy, "v1"), "--wait", "--timeout", "90s")
+        assert haproxy.get() == "v1"
+
+
+def test_balance_random_reaches_every_task(deployment):
+    with running(deployment, "balance random") as haproxy:
+        deployment.run("apply", app(deployment, haproxy, "v1", 5), "--wait")
+        reached = {haproxy.get("/task") for _ in range(300)}
+        assert reached == {task.id for task in deployment.client.tasks("web")}
+
+
+def test_reloads_fail_no_request_with_changeover_running_or_stopped(deployment, haproxy):
+    def reload_three_times():
+        for _ in range(3):
+            haproxy.reload()
+            assert {haproxy.get() for _ in range(10)} <= {"v1", "v2"}
+
+    def version(build):
+        return app(deployment, haproxy, build, 3, through="master", in_file=True)
+
+    deployment.run("apply", version("v1"), "--wait")
+    old = {task.id for task in deployment.client.tasks("web")}
+    with steady_load(haproxy) as answers:
+        reload_three_times()
+        deployment.run("apply", version("v2"))
+        for moment in (
+            lambda: not haproxy.servers().keys() <= {*old, "someone-elses"},
+            lambda: any(task_id not in haproxy.config.read_text() for task_id in old),
+            lambda: signalled(deployment, old),
+        ):
+            until(moment)
+            haproxy.reload()
+        deployment.run("apply", version("v2"), "--wait")
+        deployment.client.close()
+        deployment.up.terminate()  # Which leaves the tasks running.
+        deployment.up.communicate()
+        try:
+            reload_three_times()
+        finally:
+            deployment.start()
+    assert set(answers) == {"v1", "v2"}
+
+
+def test_a_request_that_the_process_before_a_reload_still_has_holds_its_task(deployment, haproxy):
+    deployment.run("apply", app(deployment, haproxy, "v1", through="master"), "--wait")
+    old = {task.id for task in deployment.client.tasks("web")}
+    with ThreadPoolExecutor(1) as threads:
+        try:
+            long_request = threads.submit(haproxy.get, "/hold")
+            [marker] = until(lambda: list(haproxy.folder.glob("holding.*")))
+            haproxy.reload()
+            deployment.run("apply", app(deployment, haproxy, "v2", through="master"))
+            until(lambda: signalled(deployment, old))
+            until(lambda: "it has 1 connection" in explanation(deployment))
+            assert signalled(deployment, old) == old - {marker.name.removeprefix("holding.")}
+        finally:
+            (haproxy.folder / "release").touch()
+        assert long_request.result() == "v1"
+
+
+def test_an_unready_task_gets_no_traffic_and_is_not_replaced(deployment, haproxy):
+    check = {"command": 'test ! -e "$RELEASE.$CHANGEOVER_TASK_ID"', "interval": "100ms"}
+    file = app(deployment, haproxy, "v1", in_file=True, readiness_checks=[check])
+    deployment.run("apply", file, "--wait")
+    busy, other = (task.id for task in deployment.client.tasks("web"))
+    (haproxy.folder / f"release.{busy}").touch()
+    until(lambda: haproxy.servers()[busy] == "MAINT")
+    assert busy not in haproxy.config.read_text()
+    assert {haproxy.get("/task") for _ in range(4)} == {other}
+    (haproxy.folder / f"release.{busy}").unlink()
+    until(lambda: haproxy.get("/task") == busy and busy in haproxy.config.read_text())
+    assert {task.id for task in deployment.client.tasks("web")} == {busy, other}
+
+
+def test_plan_names_what_would_keep_every_task_out(deployment, haproxy):
+    def plan(**settings):
+        settings = {"sockets": [str(haproxy.folder / "admin")], **settings}
+        file = app(deployment, haproxy, "v1", drain={"haproxy": settings})
+        spec = read(json.loads(Path(file).read_text()))
+        forecast = deployment.client.bounce.PlanApp(api.PlanAppRequest(spec=spec)).forecast
+        assert forecast.finishes == (not forecast.blockers)
+        return " ".join(blocker.message for blocker in forecast.blockers)
+
+    assert "it has no backend wbe; did you mean 'web'?" in plan(backend="wbe")
+    assert "no such file or directory" in plan(sockets=[str(haproxy.folder / "none")])
+    assert "needs `level admin`" in plan(sockets=[str(haproxy.folder / "user")])
+    assert "needs the line `# changeover: servers of web`" in plan(server_file=__file__)
+    assert not plan(sockets=[str(haproxy.folder / "master")], server_file=str(haproxy.config))
+    assert haproxy.servers() == {"someone-elses": "MAINT"}
+    deployment.run("apply", app(deployment, haproxy, "v1"), "--wait")

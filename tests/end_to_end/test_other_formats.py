@@ -29,6 +29,7 @@ def test_a_marathon_group(deployment):
                 "env": {"GREETING": greeting, "JOURNAL": str(deployment.journal)},
                 "portDefinitions": [{"port": 0}, {"port": 0, "name": "main-api"}],
                 "healthChecks": [{"protocol": "MESOS_HTTP", "portIndex": 1}],
+                "readinessChecks": [{"portName": "main-api"}],
                 **fields,
             }
 

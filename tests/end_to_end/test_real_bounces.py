@@ -39,6 +39,7 @@ def test_the_demo_fails_no_request_and_leaves_nothing_behind(tmp_path):
 
     assert figures["requests_sent"] > 0
     assert figures["requests_failed"] == 0
+    assert figures["requests_failed_by_canary"] > 0
     assert figures["lowest_availability"] >= figures["floor"]
     assert not list(tmp_path.iterdir())
     commands = (" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))
@@ -53,7 +54,7 @@ def test_nine_of_ten_keep_serving_through_a_bounce_and_two_drains_at_once(tmp_pa
         deployment.run("freeze")  # So that all three are certainly under way together.
         deployment.run("apply", deployment.web("v2", **settings))
         deployment.run("drain", "host-1", "host-2")
-        assert "froze all removals" in deployment.run("explain", "host-1")
+        until(lambda: "froze all removals" in deployment.run("explain", "host-1"))
         deployment.run("unfreeze")
         deployment.run("drain", "host-1", "host-2", "--wait")
         deployment.run("apply", deployment.web("v2", **settings), "--wait")

@@ -36,7 +36,7 @@ class PlainTable:
             return Category.UNHAPPY
         if task.flags & Flag.DRAINING:
             return Category.DRAINING
-        if task.healthy_since > cutoff:
+        if task.healthy_since > cutoff or task.flags & Flag.PERMITTED:
             return Category.UNHAPPY
         return Category.AT_RISK if self.must_move(task) else Category.HAPPY
 
@@ -155,7 +155,7 @@ def value_passes(rule, value):
     return True
 
 
-def count_passes(rule, value, live, remaining):
+def count_passes(rule, value, live, remaining, open_values):
     """`live` and `remaining` hold the attribute's value for each of the app's tasks."""
     if rule.operator == "UNIQUE":
         return value not in live
@@ -167,8 +167,12 @@ def count_passes(rule, value, live, remaining):
     if rule.operator == "CLUSTER":
         return all(other == value for other in remaining)
     if rule.operator == "GROUP_BY" and value in remaining:
-        counts = Counter(remaining)
-        return len(counts) >= int(rule.value or 0) and counts[value] == min(counts.values())
+        counted = open_values.get(rule.attribute)
+        counts = Counter(each for each in remaining if counted is None or each in counted)
+        wanted = (
+            int(rule.value or 0) if counted is None else min(int(rule.value or 0), len(counted))
+        )
+        return len(counts) >= wanted and remaining.count(value) == min(counts.values(), default=0)
     return True
 
 
@@ -208,13 +212,23 @@ class PlainBook:
                 return [("constraint", str(rule))]
         for rule in demand.rules:
             others = (values(live, rule.attribute), values(remaining, rule.attribute))
-            if not count_passes(rule, host.value(rule.attribute), *others):
+            if not count_passes(rule, host.value(rule.attribute), *others, demand.open_values):
                 return [("constraint", str(rule))]
         short = [name for name, need in demand.amounts.items() if host.amounts.get(name, 0) < need]
         fixed = set(demand.fixed_ports)
         if not fixed <= host.ports or len(host.ports - fixed) < demand.dynamic_ports:
             short.append("ports")
         return [("resource", name) for name in short]
+
+    def values_with_room(self, demand, live, remaining, horizon, attribute):
+        grouped = [rule.attribute for rule in demand.rules if rule.operator == "GROUP_BY"]
+        others = demand._replace(rules=[r for r in demand.rules if r.operator != "GROUP_BY"])
+        return {
+            host.value(attribute)
+            for host in self.in_order()
+            if not self.vetoes(host, others, live, remaining, horizon)
+            and all(host.value(name) is not None for name in (attribute, *grouped))
+        }
 
     def best(self, candidates, demand, live, remaining, horizon):
         def cost(host):

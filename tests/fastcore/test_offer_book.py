@@ -6,6 +6,7 @@ from random import Random
 import pytest
 
 from changeover.fastcore import NEVER, Demand, Occupancy, OfferBook, Rule
+from changeover.specs.resources import Room
 from tests.fastcore.plain import Host, PlainBook
 
 HOSTS = [f"h{number}" for number in range(9)]
@@ -53,7 +54,11 @@ def change_a_host(random, book, plain):
         host.amounts = {"cpus": random.randrange(9), **random.choice([{}, {"gpus": 2}])}
         ranges = random.choice([[], [(80, 80), (100, 103)], [(90, 99), (200, 220)]])
         host.ports = {port for first, last in ranges for port in range(first, last + 1)}
-        book.put_offer(name, host.lot, host.amounts, ranges)
+        if random.random() < 0.5:
+            book.put_offer(name, host.lot, host.amounts, ranges)
+        else:
+            capacity = Room(host.amounts, random.sample(ranges, len(ranges))).capacity()
+            book.put_capacity(name, host.lot, capacity.SerializeToString())
     elif change < 0.88:
         book.ban(name, "g0")
         if host.amounts is not None:
@@ -80,6 +85,7 @@ def random_demand(random, number):
         last_resorts=random.sample(HOSTS, random.choice([0, 0, 3])),
         barred=dict.fromkeys(random.sample(HOSTS, random.choice([0, 0, 2])), ("taint", "gpu")),
         only_host=random.choice(HOSTS) if random.random() < 0.1 else None,
+        open_values=random.choice([{}, {"zone": {"a"}}, {"zone": {"a", "b"}, "hostname": set()}]),
     )
 
 
@@ -139,6 +145,12 @@ def test_the_book_agrees_with_plain_python_whatever_it_has_learned(seed):
             name: Occupancy(2, random.randrange(3))
             for name in random.sample(HOSTS, random.randrange(3))
         }
+        demand, known = random.choice(demands), [n for n in busy if n in plain.hosts]
+        live = [plain.hosts[name] for name in known for _ in range(busy[name].live)]
+        remaining = [plain.hosts[name] for name in known for _ in range(busy[name].remaining)]
+        assert book.values_with_room(demand, busy, HORIZON, "zone") == plain.values_with_room(
+            demand, live, remaining, HORIZON, "zone"
+        )
         batch = [(demand, busy) for demand in random.sample(demands, 3)]
         outcomes = book.place(batch, HORIZON, learn_bans=random.random() < 0.8)
         check_batch(copy.deepcopy(plain), batch, outcomes)

@@ -41,6 +41,7 @@ tasks = st.builds(
     used=st.builds(api.Capacity, cpus=st.floats(0, 9)),
     withdrawal=st.none() | withdrawals,
     eviction_requested=st.booleans(),
+    unready=st.booleans(),
 )
 
 
@@ -48,7 +49,7 @@ tasks = st.builds(
 def test_the_facts_are_what_protobuf_reads(task):
     facts = TaskFacts(task.SerializeToString())
     assert facts.record() == task
-    for field in (*TEXTS, *NUMBERS, "eviction_requested"):
+    for field in (*TEXTS, *NUMBERS, "eviction_requested", "unready"):
         assert getattr(facts, field) == getattr(task, field)
     for field, fact in TIMES.items():
         assert getattr(facts, fact) == nanos(getattr(task, field))
@@ -61,7 +62,8 @@ def test_the_facts_are_what_protobuf_reads(task):
     assert facts.is_live == (task.state != Task.STATE_ENDED)
     is_away, is_failing = task.state == Task.STATE_UNREACHABLE, task.health == Task.HEALTH_FAILING
     assert facts.is_written_off == (is_away and facts.is_condemned)
-    assert facts.is_free_to_remove == (is_away or is_failing or not facts.was_healthy)
+    is_unready = task.unready and task.health == api.Task.HEALTH_SUSPECT
+    assert facts.is_free_to_remove == (is_away or is_failing or is_unready or not facts.was_healthy)
 
 
 def test_damaged_bytes_are_an_error_and_never_a_crash():

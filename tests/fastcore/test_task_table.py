@@ -1,10 +1,12 @@
+import tracemalloc
 from collections import Counter
 from dataclasses import astuple
 from random import Random
 
 import pytest
 
-from changeover.fastcore import NEVER, Category, TaskTable
+from changeover import api
+from changeover.fastcore import NEVER, Category, TaskFacts, TaskTable
 from tests.fastcore.plain import PlainTable, Task
 
 APPS, VERSIONS, HOSTS = ("a", "b"), ("1", "2"), ("h1", "h2", "h3")
@@ -20,7 +22,7 @@ def random_task(random):
         created_at=random.randrange(4),
         healthy_since=random.choice([NEVER, *range(6)]),
         unreachable_since=random.choice([NEVER] * 8 + [1, 5]),
-        flags=sum(1 << bit for bit in range(6) if random.random() < 0.15),
+        flags=sum(1 << bit for bit in range(7) if random.random() < 0.15),
     )
 
 
@@ -54,8 +56,41 @@ def test_the_table_agrees_with_plain_python_after_every_change(seed):
         )
         assert table.tally(app, version, cutoff) == plain.tally(app, version, cutoff)
         assert table.occupancy(app, version, ["t1"]) == plain.occupancy(app, version, ["t1"])
+        assert table.count_by_version(app) == Counter(task.version for task in tasks)
+        assert table.count_by_version(app, 3) == Counter(
+            task.version for task in tasks if task.unreachable_since >= 3
+        )
         question = (app, random.choice([version, None, "unknown"]), random.randrange(8), cutoff, 3)
         assert table.survey(*question) == plain.survey(*question)
+
+
+def test_a_view_of_an_apps_tasks_is_left_alone_by_later_changes():
+    def facts(task_id, slot):
+        return TaskFacts(api.Task(id=task_id, app="a", slot=slot).SerializeToString())
+
+    table, views = TaskTable(), []
+    for change in (
+        lambda: table.put_task(facts("x", 1)),
+        lambda: table.put_task(facts("y", 2)),
+        lambda: table.put_task(facts("x", 3)),
+        lambda: table.remove("y"),
+    ):
+        change()
+        views.append(table.tasks("a"))
+    slots = [{name: task.slot for name, task in view.items()} for view in views]
+    assert slots == [{"x": 1}, {"x": 1, "y": 2}, {"x": 3, "y": 2}, {"x": 3}]
+
+
+def test_a_change_copies_nothing_once_the_views_have_gone():
+    table = TaskTable()
+    for number in range(2000):
+        table.put_task(task := TaskFacts(api.Task(id=f"t{number}", app="a").SerializeToString()))
+    assert len(table.tasks("a")) == 2000
+    tracemalloc.start()
+    table.put_task(task)
+    _, most_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert most_bytes < 1000
 
 
 def test_input_that_does_not_fit_is_an_error_and_changes_nothing():

@@ -12,7 +12,7 @@ import pytest
 
 from changeover import api
 from changeover.cluster.drivers.kubernetes import driver
-from changeover.cluster.drivers.kubernetes.server import NO_ANSWER, ApiError, ApiServer
+from changeover.cluster.drivers.kubernetes.api_client import NO_ANSWER, ApiClient, ApiError
 from tests.simulation.world import World
 
 NAMESPACE = "changeover-apps"
@@ -22,6 +22,12 @@ def node(name, ready="True", **spec):
     allocatable = {"cpu": "4", "memory": "8Gi", "pods": "110", "ephemeral-storage": "100Gi"}
     status = {"allocatable": allocatable, "conditions": [{"type": "Ready", "status": ready}]}
     return {"metadata": {"name": name}, "spec": spec, "status": status}
+
+
+def foreign_pod(name, on, cpu="1", **metadata):
+    containers = [{"name": "a", "resources": {"requests": {"cpu": cpu}}}]
+    spec = {"nodeName": on, "containers": containers}
+    return {"metadata": {"name": name, "namespace": "shop", **metadata}, "spec": spec}
 
 
 def merge(target, patch):
@@ -37,12 +43,14 @@ def merge(target, patch):
             target[key] = value
 
 
-class Pretend(ApiServer):
+class Pretend(ApiClient):
     def __init__(self):
         self.objects, self.calls = {}, []  # Objects are by kind, then name.
         self.is_up, self.page_size, self.oldest_version = True, 2, 0
         self.before = self.after = lambda method, path: None  # Either may raise.
         self.plays_kubelet = True
+        self.logs = {}  # By pod and container.
+        self.budgets = {}  # Why not to evict, by pod.
         self._events, self._changed = [], asyncio.Event()
 
     async def __aenter__(self):
@@ -89,6 +97,12 @@ class Pretend(ApiServer):
             ]
             self.change("pods", name, status={"phase": "Running", "conditions": conditions})
 
+    def warn(self, pod, reason, message):
+        about = {"kind": "Pod", "name": pod, "uid": self.all("pods")[pod]["metadata"]["uid"]}
+        metadata = {"name": f"{pod}.{len(self._events)}", "namespace": NAMESPACE}
+        event = {"involvedObject": about, "reason": reason, "message": message}
+        self.put("events", {"metadata": metadata, "type": "Warning", **event})
+
     def publish(self, *pods):
         labels = {"endpointslice.kubernetes.io/managed-by": "endpointslice-controller.k8s.io"}
         endpoints = [
@@ -107,8 +121,15 @@ class Pretend(ApiServer):
     @contextlib.asynccontextmanager
     async def lines(self, path, **query):
         self._arrive("WATCH", path, query)
-        async with contextlib.aclosing(self._follow(_parts(path)[0], query)) as lines:
+        kind, *rest = _parts(path)
+        source = self._log(rest[0], query["container"]) if rest else self._follow(kind, query)
+        async with contextlib.aclosing(source) as lines:
             yield lines
+
+    async def _log(self, pod, container):
+        if (pod, container) not in self.logs:
+            raise ApiError(400, f"container {container} is waiting to start")
+        yield b"2026-01-01T00:00:00Z " + self.logs[pod, container]
 
     def _arrive(self, method, path, query):
         if not self.is_up:
@@ -128,7 +149,8 @@ class Pretend(ApiServer):
                     yield line
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(ends + 0.001):
-                    await self._changed.wait()
+                    if position == len(self._events):
+                        await self._changed.wait()
 
     def _answer(self, method, kind, name="", part="", *, body, query):
         found, later = self.all(kind), asyncio.get_running_loop().call_later
@@ -150,8 +172,13 @@ class Pretend(ApiServer):
             raise ApiError(404, f"{name} not found")
         elif method == "PATCH":
             self.change(kind, name, **body)
+        elif part == "eviction" and name in self.budgets:
+            raise ApiError(429, self.budgets[name])
+        elif part == "eviction" and body["deleteOptions"].get("dryRun"):
+            return {}
         elif method == "DELETE" or part == "eviction":
-            self.change(kind, name, metadata={"deletionTimestamp": "now"})
+            grace = {"deletionGracePeriodSeconds": (body or {}).get("gracePeriodSeconds")}
+            self.change(kind, name, metadata={"deletionTimestamp": "now", **grace})
             later(0.5, self.remove, kind, name)
         if kind == "pods" and method in ("POST", "PATCH") and self.plays_kubelet:
             later(0.1, self.set_ready, name)
@@ -163,10 +190,12 @@ def _parts(path):
 
 
 class KubernetesWorld(World):
-    def __init__(self, nodes=2):
-        settings = {"default_image": "web"}
-        super().__init__(hosts=0, clusters=[{"driver": "kubernetes", "kubernetes": settings}])
-        self.server = Pretend()
+    def __init__(self, nodes=2, server=None, seed=0, twin=None, **settings):
+        """`twin` names a second entry in the config for the same Kubernetes."""
+        cluster = {"driver": "kubernetes", "kubernetes": {"default_image": "web", **settings}}
+        clusters = [cluster, {**cluster, "name": twin}] if twin else [cluster]
+        super().__init__(hosts=0, seed=seed, clusters=clusters)
+        self.server = server or Pretend()
         for number in range(1, nodes + 1):
             self.server.put("nodes", node(f"n{number}"))
 
@@ -177,7 +206,7 @@ class KubernetesWorld(World):
 
         real = driver.KubernetesDriver
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(driver, "ApiServer", lambda _: self.server)
+            patch.setattr(driver, "ApiClient", lambda _: self.server)
             patch.setattr(driver, "KubernetesDriver", remember)
             super().start(name)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import ssl
 import sys
 from functools import partial
 
@@ -10,9 +11,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
+from changeover.cluster.drivers.kubernetes.api_client import ApiClient, ApiError
 from changeover.cluster.drivers.kubernetes.credentials import CredentialsError, load_credentials
 from changeover.cluster.drivers.kubernetes.logs import read_log
-from changeover.cluster.drivers.kubernetes.server import ApiError, ApiServer
 from changeover.internal.v1.kubernetes_pb2 import KubernetesConfig
 
 pytestmark = pytest.mark.real_time
@@ -36,7 +37,7 @@ async def serving(folder, answer, user=None):
 
     async with RawTestServer(handle) as stand_in:
         config = kubeconfig(folder, user or {"token": "t"}, str(stand_in.make_url("")))
-        async with ApiServer(partial(load_credentials, config)) as server:
+        async with ApiClient(partial(load_credentials, config)) as server:
             yield server
 
 
@@ -61,6 +62,21 @@ async def test_a_plugin_supplies_the_token(tmp_path):
     }
     credentials = await load_credentials(kubeconfig(tmp_path, {"exec": plugin}))
     assert credentials.headers == {"Authorization": "Bearer me"}
+
+
+@pytest.mark.parametrize("key", ["as", "as-groups"])
+async def test_impersonation_is_refused_rather_than_dropped(key, tmp_path):
+    with pytest.raises(CredentialsError, match=f"`{key}` is not supported"):
+        await load_credentials(kubeconfig(tmp_path, {"token": "t", key: "less-mighty"}))
+
+
+async def test_an_older_authority_is_trusted_where_python_is_strict(tmp_path, monkeypatch):
+    strict = ssl.create_default_context()
+    strict.verify_flags |= ssl.VERIFY_X509_STRICT  # The default from Python 3.13 on.
+    monkeypatch.setattr(f"{load_credentials.__module__}.verify_cluster", lambda *_: strict)
+    tls = (await load_credentials(kubeconfig(tmp_path, {"token": "t"}))).tls
+    assert not tls.verify_flags & ssl.VERIFY_X509_STRICT
+    assert (tls.verify_mode, tls.check_hostname) == (ssl.CERT_REQUIRED, True)
 
 
 async def test_a_broken_kubeconfig_is_reported_without_its_secrets(tmp_path):
@@ -104,10 +120,10 @@ async def test_a_log_is_read_from_its_end_or_onwards_with_nothing_lost_or_repeat
     stamps = ("10:00:00.1Z", "10:00:00.25Z", "11:00:01+01:00")
     log = "".join(f"2026-01-01T{stamp} line {n}\n" for n, stamp in enumerate(stamps))
     async with serving(tmp_path, lambda _: web.Response(text=log)) as server:
-        assert (await read_log(server, "/", None, 15)).data == b"line 1\nline 2\n"
+        assert (await read_log(server, "/", "main", None, 15)).data == b"line 1\nline 2\n"
         parts, offset = [], 0
         for _ in range(4):
-            part = await read_log(server, "/", offset, 10)
+            part = await read_log(server, "/", "main", offset, 10)
             parts.append(part.data)
             offset = part.next_offset
     assert parts == [b"line 0\n", b"line 1\n", b"line 2\n", b""]

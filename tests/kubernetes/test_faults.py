@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 from changeover import api
-from changeover.cluster.drivers.kubernetes.server import NO_ANSWER, ApiError
-from tests.kubernetes.pretend import NAMESPACE, KubernetesWorld, node
+from changeover.cluster.drivers.kubernetes.api_client import NO_ANSWER, ApiError
+from changeover.cluster.drivers.kubernetes.webhook import Request
+from tests.kubernetes.pretend import NAMESPACE, KubernetesWorld, foreign_pod, node
 
 Task = api.Task
 SILENT = {"conditions": [{"type": "Ready", "status": "Unknown"}]}
@@ -21,12 +22,6 @@ def failing(error, method="POST", ending="/pods", times=1):
             raise left.pop()
 
     return hook
-
-
-def foreign_pod(name, on, cpu="1", **metadata):
-    containers = [{"name": "a", "resources": {"requests": {"cpu": cpu}}}]
-    spec = {"nodeName": on, "containers": containers}
-    return {"metadata": {"name": name, "namespace": "shop", **metadata}, "spec": spec}
 
 
 async def test_watches_resume_and_a_place_that_is_too_old_is_listed_again_in_pages():
@@ -76,7 +71,8 @@ async def test_a_launch_in_doubt_that_is_killed_leaves_no_pod():
 )
 async def test_a_refused_pod_ends_its_task_with_the_reason(message, reason):
     async with KubernetesWorld() as world:
-        world.server.before = failing(ApiError(403, message))
+        # A quota is given a few seconds to catch up.
+        world.server.before = failing(ApiError(403, message), times=7 if "quota" in message else 1)
         await world.deploy()
         tasks = (await world.cluster.ListTasks(api.ListTasksRequest(show_ended=True))).tasks
         assert [(t.end_reason, t.message) for t in tasks if t.end_reason] == [(reason, message)]
@@ -89,7 +85,7 @@ async def test_what_happened_during_an_outage_is_found_afterwards():
         world.server.is_up = False
         world.server.remove("pods", lost)
         await world.says("web", "is not connected")
-        assert "no current view" in world.driver.judge(NAMESPACE, "any", False)
+        assert "no current view" in world.driver.judge(Request(True, NAMESPACE, "any"))
 
         world.server.is_up = True
         await world.steady()
@@ -169,14 +165,14 @@ async def test_a_silent_nodes_tasks_are_unreachable_until_it_speaks():
 
 
 async def test_an_eviction_that_nobody_repeats_lapses_even_across_a_restart():
-    async with KubernetesWorld(nodes=1) as world:
+    async with KubernetesWorld(nodes=1, placeholders=False) as world:
         await world.deploy()
         [name] = world.pods()
         world.server.change("nodes", "n1", spec={"unschedulable": True})
         await world.says("n1", "cordoned")
-        assert not world.driver.judge("shop", name, False)
-        assert not world.driver.judge(NAMESPACE, "someone-elses", False)
-        assert world.driver.judge(NAMESPACE, name, False)
+        assert not world.driver.judge(Request(True, "shop", name))
+        assert not world.driver.judge(Request(True, NAMESPACE, "someone-elses"))
+        assert world.driver.judge(Request(True, NAMESPACE, name))
         await asyncio.sleep(1)
         await world.restart("cluster")
         await asyncio.sleep(290)
@@ -247,5 +243,13 @@ async def test_a_finished_pod_is_kept_for_its_log_until_its_task_is_forgotten():
         world.server.change("pods", name, status={"phase": "Failed"})
         await asyncio.sleep(3500)
         assert name in world.pods()
-        assert not world.driver.judge(NAMESPACE, name, False)
+        assert not world.driver.judge(Request(True, NAMESPACE, name))
         await world.until(lambda: name not in world.pods(), within=200)
+
+
+async def test_a_kill_allows_for_the_time_that_a_pod_serves_after_its_deletion():
+    async with KubernetesWorld() as world:
+        await world.deploy(serve_after_deletion="20s", kill_grace="5s")
+        [pod] = world.server.all("pods").values()
+        await world.done(await world.scale(0))
+        assert pod["metadata"]["deletionGracePeriodSeconds"] == 25

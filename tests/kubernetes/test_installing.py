@@ -14,8 +14,8 @@ from ruamel.yaml import YAML
 from changeover.appfiles.native import read_entry
 from changeover.cluster.drivers.kubernetes import webhook
 from changeover.internal.v1.kubernetes_pb2 import EvictionWebhookConfig
-from changeover.runtime.config import read_config
-from changeover.runtime.documents import FileError, parse_documents
+from changeover.runtime.config.loading import read_config
+from changeover.yamlfiles.documents import FileError, parse_documents
 from tests.end_to_end.deployment import ROOT, free_port
 
 
@@ -26,12 +26,16 @@ def settings_in(text, folder):
 
 def test_the_shipped_config_and_the_manuals_examples_are_valid(tmp_path):
     shipped, *_ = YAML(typ="safe").load_all(ROOT / "examples/kubernetes/changeover.yaml")
-    assert settings_in(shipped["data"]["config.yaml"], tmp_path).webhook.listen == "0.0.0.0:7443"
+    assert settings_in(shipped["data"]["config.yaml"], tmp_path).webhook.listen == "0.0.0.0:10250"
 
     manual = (ROOT / "docs/kubernetes.md").read_text()
     config, app = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
     assert settings_in(config, tmp_path).webhook.key_file == str(tmp_path / "tls.key")
     assert read_entry(*parse_documents(app.encode(), "manual")).message.task.secret_env
+
+
+def test_the_image_can_use_postgresql():
+    assert "'/source[postgresql]'" in (ROOT / "examples/kubernetes/Dockerfile").read_text()
 
 
 @pytest.mark.parametrize(
@@ -71,7 +75,7 @@ async def test_the_webhook_hears_only_clients_that_it_trusts_and_only_reviews(tm
             return None
 
     env, review = SimpleNamespace(log=structlog.get_logger()), {"request": {"uid": "u"}}
-    serving = asyncio.create_task(webhook.serve(env, config, lambda *_: ""))
+    serving = asyncio.create_task(webhook.serve(env, config, {webhook.PATH: lambda _: ""}))
     async with asyncio.timeout(60):
         while await status(friend, review) != 200:
             await asyncio.sleep(0.01)

@@ -10,7 +10,7 @@ from changeover import api
 from changeover.cluster.drivers.kubernetes import names, webhook
 from changeover.cluster.drivers.kubernetes.manifests import pod_for
 from changeover.cluster.drivers.kubernetes.nodes import Nodes, node_of, tenant_of
-from changeover.cluster.drivers.kubernetes.sightings import health_of, note_on, sighting_of
+from changeover.cluster.drivers.kubernetes.pod_status import health_of, note_on, sighting_of
 from changeover.internal.v1.kubernetes_pb2 import KubernetesConfig
 from changeover.specs.clusters import own_ports
 from changeover.specs.pods import amounts_in, requests_of
@@ -21,10 +21,10 @@ from tests.simulation.world import app_spec
 Task = api.Task
 
 
-def pod_of(**fields):
+def pod_of(config=None, **fields):
     spec = app_spec(**{"image": "web:1", **fields}).task
     task = Task(id="web.1", app="web", version="v", cluster="k", host="n1", ports=own_ports(spec))
-    pod = pod_for(api.Assignment(task=task, spec=spec), KubernetesConfig(), "owner")
+    pod = pod_for(api.Assignment(task=task, spec=spec), config or KubernetesConfig())
     pod["metadata"]["uid"] = "uid"
     return pod
 
@@ -185,7 +185,56 @@ def test_a_pod_has_its_grace_period_and_its_failures_to_become_ready():
 )
 def test_the_webhook_refuses_as_a_budget_would(fields, is_dry_run):
     request = {"uid": "u", "subResource": "eviction", "namespace": "n", "name": "p", **fields}
-    response = webhook.answer({"request": request}, lambda *asked: repr(asked))["response"]
+    response = webhook.answer({"request": request}, repr)["response"]
     assert (response["uid"], response["allowed"], response["status"]["code"]) == ("u", False, 429)
-    assert response["status"]["message"] == repr(("n", "p", is_dry_run))
+    assert response["status"]["message"] == repr(
+        webhook.Request(True, "n", "p", "", "someone", is_dry_run)
+    )
     assert webhook.answer({"request": request}, lambda *_: "")["response"]["allowed"]
+
+
+def test_a_node_names_its_cloud_instance():
+    nodes = Nodes()
+    nodes.by_name["n1"] = node_of(node("n1", providerID="aws:///us-east-1a/i-0abc"))
+    nodes.by_name["n2"] = node_of(node("n2"))
+    assert nodes.host("n1").attributes["provider_id"] == "aws:///us-east-1a/i-0abc"
+    assert "provider_id" not in nodes.host("n2").attributes
+
+
+def test_the_exit_of_a_sidecar_does_not_hide_that_of_the_task():
+    def exited(name, status):
+        return [{"name": name, "state": {"terminated": {"exitCode": status}}}]
+
+    statuses = {"initContainerStatuses": exited("a", 143), "containerStatuses": exited("main", 3)}
+    assert seen(phase="Failed", **statuses).message == "exited with status 3"
+
+
+def test_every_container_serves_on_after_deletion_and_then_has_its_whole_grace():
+    own = {"preStop": {"exec": {"command": ["quit"]}}}
+    template = {"spec": {"containers": [asking("1m"), asking("1m", name="d", lifecycle=own)]}}
+    pod = pod_of(serve_after_deletion="20s", pod_template=template)["spec"]
+    sleep = {"preStop": {"sleep": {"seconds": 20}}}
+    assert [each["lifecycle"] for each in pod["containers"]] == [sleep, sleep, own]
+    assert pod["terminationGracePeriodSeconds"] == 30
+
+    [main] = pod_of(serve_after_deletion="20s", kill_signal="SIGQUIT")["spec"]["containers"]
+    script = main["lifecycle"]["preStop"]["exec"]["command"][-1]
+    assert script == "sleep 20; kill -s QUIT 1 && exec sleep 10"
+
+
+@pytest.mark.parametrize(
+    ("has_webhook", "fields", "expected"),
+    [
+        (True, {}, "true"),
+        (False, {}, None),
+        (True, {"volumes": [{"path": "data", "size": "1GiB"}]}, None),
+        (
+            True,
+            {"pod_template": {"metadata": {"annotations": {names.SAFE_TO_EVICT: "false"}}}},
+            "false",
+        ),
+    ],
+)
+def test_an_autoscaler_may_evict_a_pod_that_the_webhook_guards(has_webhook, fields, expected):
+    config = KubernetesConfig(webhook={} if has_webhook else None)
+    assert pod_of(config, **fields)["metadata"]["annotations"].get(names.SAFE_TO_EVICT) == expected

@@ -2,7 +2,7 @@ import pytest
 
 from changeover import api
 from changeover.fastcore import TaskFacts
-from changeover.load.attendance import Headcount
+from changeover.load.availability import Headcount
 from changeover.load.callers import call_all
 from tests.end_to_end.deployment import Deployment, until
 

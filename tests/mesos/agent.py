@@ -22,6 +22,7 @@ class Agent:
         # To the master: registered, recovered (from the registry), unreachable, gone or down.
         self.state = "registered"
         self.is_deactivated = False
+        self.is_connected = True  # It stays registered for minutes after its socket has broken.
         self.unavailability = None
         self.used_by_others = Counter()
         self.tasks = []
@@ -47,7 +48,7 @@ class Agent:
         """Its entry in GET_AGENTS."""
         return {
             "agent_info": self.info(),
-            "active": True,
+            "active": self.is_connected and not self.is_deactivated,
             "deactivated": self.is_deactivated,
             "version": "1.12.0",
             "pid": f"slave(1)@127.0.0.1:{self.port}",
@@ -88,7 +89,7 @@ class Task:
             self._retry.cancel()
         if self._unacknowledged and self in self.agent.tasks:
             self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self.forward)
-            if self.agent.state == "registered":
+            if self.agent.state == "registered" and self.agent.is_connected:
                 self.shown = self._unacknowledged[0]
                 self.framework.send("UPDATE", status=self.shown)
 

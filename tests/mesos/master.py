@@ -14,7 +14,6 @@ import contextlib
 import json
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -24,6 +23,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from tests.end_to_end.ports import claim_ports
 from tests.mesos import ledger
 from tests.mesos.executors import Process
 from tests.mesos.mesos import Mesos
@@ -32,8 +32,6 @@ _HEARTBEAT_SECONDS = 15
 _INVALID = "Failed to validate scheduler::Call: "
 _UNREADABLE = "Failed to convert JSON into Call protobuf: "
 _BODY_IS_OPTIONAL = ("REVIVE", "SUPPRESS", "TEARDOWN")
-# Above the ports that Linux hands to outgoing connections, and the local driver's.
-_PORT_BLOCKS = range(61_000, 65_500, 50)
 
 
 class Master:
@@ -232,15 +230,6 @@ def _require_principal(principal, info, prefix=""):
     )
 
 
-def _claim_ports(held):
-    """Listening on a block's first port keeps other stand-ins off the rest."""
-    for first in _PORT_BLOCKS:
-        with contextlib.suppress(OSError):
-            held.enter_context(socket.create_server(("127.0.0.1", first)))
-            return range(first + 1, first + _PORT_BLOCKS.step)
-    raise SystemExit("there are no ports left for another agent")
-
-
 @contextlib.asynccontextmanager
 async def real_master(agents, port=0):
     """A master whose tasks are processes. They end when it does."""
@@ -249,7 +238,7 @@ async def real_master(agents, port=0):
         mesos = Mesos(partial(Process, folder))
         mesos.volume_destroyed = lambda name: shutil.rmtree(folder / "volumes" / name, True)
         for number in range(1, agents + 1):
-            total = ledger.of(cpus=4, mem=4096, disk=10240, ports=_claim_ports(held))
+            total = ledger.of(cpus=4, mem=4096, disk=10240, ports=claim_ports(held))
             pool = {"name": "pool", "type": "TEXT", "text": {"value": "default"}}
             mesos.add_agent(f"agent{number}.example", total, attributes=[pool])
         mesos.leader = await Master(mesos, port).start()

@@ -96,7 +96,7 @@ class Mesos:
                 framework.send("INVERSE_OFFERS", inverse_offers=offers)
 
     def _offer(self, framework, agent):
-        if framework.is_suppressed or agent.is_deactivated:
+        if framework.is_suppressed or agent.is_deactivated or not agent.is_connected:
             return None
         offered = (o.resources for o in self.offers.values() if o.agent is agent and o.resources)
         free = ledger.usable_by(agent.total - sum(offered, agent.used), framework.role)
@@ -151,6 +151,11 @@ class Mesos:
         self.agents.append(Agent(self._new_id("S{}"), hostname, total, port, attributes))
         return self.agents[-1]
 
+    def disconnect_agent(self, agent):
+        """Frameworks hear nothing of it, and the master answers for its tasks as before."""
+        agent.is_connected = False
+        self._rescind_all_on(agent)
+
     def lose_agent(self, agent, state="unreachable"):
         update = {
             "unreachable": ("TASK_UNREACHABLE", "AGENT_REMOVED", "health check timed out"),
@@ -176,6 +181,7 @@ class Mesos:
         agent.state = state
 
     def return_agent(self, agent):
+        agent.is_connected = True
         was_unreachable, agent.state = agent.state == "unreachable", "registered"
         for task in agent.tasks:
             if was_unreachable:
@@ -346,6 +352,11 @@ class Mesos:
         principals = {json.loads(each.reservations)[-1].get("principal") for each in marked}
         if kind in self.forbidden_operations:
             return f"Not authorized to {kind.lower()} resources"
+        stacks = [json.loads(each.reservations) for each in marked]
+        if is_reservation and any(stack[-1]["type"] != "DYNAMIC" for stack in stacks):
+            return "is not dynamically reserved"
+        if any(len({layer["role"] for layer in stack}) < len(stack) for stack in stacks):
+            return "Invalid refined reservation"
         if kind == "RESERVE" and principals != {framework.info.get("principal")}:
             return "A reserve operation was attempted by"
         if not before <= left or (is_reservation and ledger.volumes(marked)):

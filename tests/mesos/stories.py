@@ -44,6 +44,8 @@ _UNRECORDED_TYPES = {
     (f"{_TASK}.health_check.type", "TCP"),
     (f"{_TASK}.health_check.type", "COMMAND"),
     (f"{_TASK}.resources.reservations.type", "STATIC"),
+    (".accept.operations.create.volumes.reservations.type", "STATIC"),
+    (".accept.operations.destroy.volumes.reservations.type", "STATIC"),
 }
 
 

@@ -10,11 +10,11 @@ from changeover.cluster.drivers.mesos.framework import Framework
 from changeover.cluster.drivers.mesos.resources import RESERVATION_LABEL, capacity_of
 from changeover.internal.v1.mesos_pb2 import MesosConfig
 from changeover.runtime.events import EventLog
-from changeover.runtime.store import Store
-from changeover.specs.problems import Problems
+from changeover.runtime.storage.store import Store
 from changeover.specs.tasks import complete_task_spec
+from changeover.specs.text import word
 from changeover.specs.units import SECOND, duration, nanos
-from changeover.specs.words import word
+from changeover.specs.validation import Problems
 from tests.mesos import ledger
 from tests.mesos.stories import kind_of, story, unknown_fields
 from tests.simulation.network import MemoryDatabase

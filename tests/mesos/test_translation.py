@@ -10,12 +10,12 @@ from changeover import api
 from changeover.cluster.drivers.mesos import resources
 from changeover.cluster.drivers.mesos.calls import tagged
 from changeover.cluster.drivers.mesos.task_info import task_info
-from changeover.runtime.config import read_config
-from changeover.runtime.documents import FileError
+from changeover.runtime.config.loading import read_config
+from changeover.yamlfiles.documents import FileError
 from tests.end_to_end.deployment import ROOT
 from tests.mesos.stories import unknown_fields
 from tests.mesos.world import MesosWorld
-from tests.simulation.world import read
+from tests.simulation.world import failure, read
 
 BRIDGED = {
     "image": "nginx:1",
@@ -68,6 +68,14 @@ def test_variables_leave_the_sandbox_to_the_agent_and_reach_a_health_command():
     assert (variables["PORT"], variables["HOST"]) == ("31000", "10.0.0.1")
     assert "MESOS_SANDBOX" not in variables
     assert info["health_check"]["command"]["environment"] == info["command"]["environment"]
+
+
+def test_docker_is_given_the_working_dir_and_the_kill_signal():
+    info = info_of(image="nginx:1", working_dir="/srv", kill_signal="QUIT")
+    assert info["container"]["docker"]["parameters"] == [
+        {"key": "workdir", "value": "/srv"},
+        {"key": "stop-signal", "value": "SIGQUIT"},
+    ]
 
 
 def test_a_container():
@@ -185,3 +193,19 @@ def test_the_example_and_the_manual_s_config_are_valid(tmp_path):
     (tmp_path / "config.yaml").write_text(manual)
     for file in (ROOT / "examples/mesos.yaml", tmp_path / "config.yaml"):
         assert read_config(file).clusters[0].mesos.masters
+
+
+@pytest.mark.parametrize(
+    ("download", "words"),
+    [
+        ({"uri": "http://files.example/it's.tgz"}, "no backslash or single quote"),
+        ({"uri": "http://files.example"}, "a path after its host"),
+        ({"uri": "http://files.example/"}, "a path after its host"),
+        ({"uri": "file://etc/app.conf"}, "an absolute path"),
+        ({"uri": "file:///etc/app.conf", "output_file": "/app.conf"}, "relative to the sandbox"),
+    ],
+)
+async def test_what_the_fetcher_would_refuse_is_refused_at_apply(download, words):
+    async with MesosWorld(1) as world:
+        assert words in (await failure(world.apply(fetch=[download]))).message
+        await world.apply(fetch=[{"uri": "file://localhost/etc/app.conf"}, {"uri": "/etc/hosts"}])

@@ -37,12 +37,12 @@ async def test_volumes_outlast_bounces_and_go_with_their_reservation():
 
 
 async def test_an_offer_from_before_a_task_ended_does_not_hide_its_reservation():
-    async with MesosWorld(1, offers={"reservation_grace": "0s", "refuse_for": "0s"}) as world:
+    settings = {"reservation_grace": "0s", "refuse_for": "0s", "hold_forever": True}
+    async with MesosWorld(1, offers=settings) as world:
         whole = world.agents[0].total.copy()
         await world.deploy(**DATA)
         await world.restart("offers")  # Which looks round, and holds what it is offered.
-        await asyncio.sleep(20)
-        assert world.mesos.offers
+        await world.until(lambda: world.mesos.offers)
         await delete(world)
         await world.until(lambda: world.agents[0].total == whole)
 
@@ -103,3 +103,29 @@ async def test_a_task_never_starts_without_its_volume():
         await world.apply(volumes=[{"path": "data", "size": "1MiB"}])
         await world.says("web", "set mesos.role")
         assert not world.mesos.launched
+
+
+@pytest.mark.parametrize("static", [("cpus", "mem", "disk"), ("disk",), ("cpus", "mem")])
+async def test_volumes_live_on_statically_reserved_resources(static):
+    world = MesosWorld(0, offers={"reservation_grace": "1m"})
+    amounts = {"cpus": 4, "mem": 4096, "disk": 1024}
+    agent = world.add_agent("a1", **dict.fromkeys(static, 0))
+    agent.total += ledger.of(role="changeover", **{name: amounts[name] for name in static})
+    whole, destroyed = agent.total.copy(), []
+    world.mesos.volume_destroyed = destroyed.append
+    async with world:
+        for build in "123":
+            await world.deploy(build=build, resources={"cpus": 3, "disk": "10MiB"}, **DATA)
+            await asyncio.sleep(40)
+            assert (await world.hosts())["a1"].capacity.cpus == 4
+            await world.restart("cluster")
+        first, *others = (task.resources for task in world.mesos.launched)
+        assert sorted(ledger.volumes(first).values()) == ["data", "wal"]
+        assert ledger.without(first, reservations="[]")[ledger.Kind("cpus")] == 3000
+        for other in others:
+            assert ledger.volumes(other) == ledger.volumes(first)
+            assert ledger.without(other, reservations="[]")[ledger.Kind("cpus")] == 3000
+
+        await delete(world)
+        await world.until(lambda: agent.total == whole, within=180)
+        assert sorted(destroyed) == sorted(ledger.volumes(first))

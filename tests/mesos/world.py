@@ -18,7 +18,7 @@ class MesosWorld(World):
         self.mesos = Mesos(partial(Pretend, self._observe), self.now)
         self.masters = [Master(self.mesos, port, logins=logins) for port in ports]
         self.mesos.leader = self.masters[-1]
-        self.agents = self.mesos.agents
+        self.agents, self._dead = self.mesos.agents, []
         for number in range(1, agents + 1):
             self.add_agent(f"a{number}")
         section = {"masters": [master.url for master in self.masters], **settings}
@@ -75,7 +75,12 @@ class MesosWorld(World):
         return [t for t in self.mesos.launched if t.info["name"] == app and not t.has_ended]
 
     def serving(self, app="web"):
-        return [task for task in self.live(app) if task.executor.is_serving]
+        return [t for t in self.live(app) if t.executor.is_serving and t.agent not in self._dead]
+
+    def kill_machine(self, agent):
+        self._dead.append(agent)
+        self.mesos.disconnect_agent(agent)
+        self._observe()
 
     def builds(self, app="web"):
         return sorted(task.executor.env["BUILD"] for task in self.live(app))

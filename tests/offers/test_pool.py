@@ -135,7 +135,7 @@ async def test_bans_are_per_group_and_end_when_the_hosts_attributes_change():
 
 
 async def test_a_second_offer_for_a_host_sends_both_back():
-    async with offer_world(1, makes_offers=True) as world:
+    async with offer_world(1, makes_offers=True, offers={"hold_forever": True}) as world:
         await asyncio.sleep(10)
         [first] = await held(world)
         second = world.engine.offer_now("h1")
@@ -149,7 +149,7 @@ async def test_a_second_offer_for_a_host_sends_both_back():
 
 
 async def test_a_rescind_forgets_an_offer_even_if_it_arrives_first():
-    async with offer_world(2, makes_offers=True) as world:
+    async with offer_world(2, makes_offers=True, offers={"hold_forever": True}) as world:
         await asyncio.sleep(10)
         await report(
             world, rescinded_offer_ids=["early", *(offer.id for offer in await held(world))]
@@ -182,6 +182,16 @@ async def test_idle_offers_go_back_and_we_ask_again_only_when_there_is_work():
         await world.apply()
         await world.until(world.engine.live, within=0.5)
         await world.until(lambda: not world.engine.wants_offers, within=0.5)
+
+
+async def test_offers_are_held_while_a_caller_asks_for_them_and_go_back_soon_after():
+    async with World(makes_offers=True) as world:
+        await asyncio.sleep(30)
+        await world.offers.RequestOffers(api.RequestOffersRequest())
+        await asyncio.sleep(29)
+        assert len(await held(world)) == 3
+        await asyncio.sleep(4)
+        assert not world.engine.offers
 
 
 async def test_offers_can_be_held_for_ever():
@@ -246,3 +256,11 @@ async def test_racing_schedulers_never_spend_an_offer_a_resource_or_a_port_twice
             op.accept.offer_id for op in world.engine.operations if op.HasField("accept")
         )
         assert all(count == 1 or name.startswith("standing:") for name, count in accepted.items())
+
+
+async def test_tasks_are_spread_although_the_engine_offers_its_hosts_one_by_one():
+    async with World(makes_offers=True) as world:
+        world.engine.offers_singly = True
+        await asyncio.sleep(30)
+        await world.deploy(instances=6)
+        assert world.engine.layout("web") == {"h1": 2, "h2": 2, "h3": 2}

@@ -7,7 +7,7 @@ import pytest
 from changeover import api
 from changeover.client import Code, NotDoneError
 from changeover.offers.claims import CLAIM_LABEL, DEPLOYMENT_LABEL
-from changeover.specs.words import word
+from changeover.specs.text import word
 from tests.offers.scheduler import group, held, offer_world, offered
 from tests.simulation.network import LOSE_REPLY, LOSE_REQUEST
 from tests.simulation.world import World, failure

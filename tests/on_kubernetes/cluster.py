@@ -131,19 +131,27 @@ class Kubernetes:
             f"--listen-peer-urls={peer}",
         )
         self.start_api_server()
+        self.start_controller_manager()
+        if self._scheduler_qps:
+            self.start_scheduler(self._scheduler_qps)
+        self.until(lambda: self.get("/api/v1/namespaces/default/serviceaccounts/default"))
+
+    def start_controller_manager(self):
         self._start_program(
             "kube-controller-manager",
             *(f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0"),
             f"--root-ca-file={self.certificate}",
+            # As in most clusters, each controller has a name of its own and only its own rights.
+            *(
+                "--use-service-account-credentials",
+                f"--service-account-private-key-file={self.key}",
+            ),
             f"--flex-volume-plugin-dir={self.folder / 'plugins'}",
             f"--kube-api-qps={self._controller_qps}",
             f"--kube-api-burst={2 * self._controller_qps}",
             # It would find that a node with no kubelet has fallen silent.
             "--controllers=*" if self.nodes else "--controllers=*,-node-lifecycle-controller",
         )
-        if self._scheduler_qps:
-            self.start_scheduler(self._scheduler_qps)
-        self.until(lambda: self.get("/api/v1/namespaces/default/serviceaccounts/default"))
 
     def start_scheduler(self, qps):
         rates = {"qps": qps, "burst": 2 * qps}
@@ -177,14 +185,14 @@ class Kubernetes:
         node = self.get(f"/api/v1/nodes/{name}")
         return holds(node, "Ready") and not node["spec"].get("taints")
 
-    # Calls, as an administrator
+    # Calls, as an administrator unless another token is given
 
-    def call(self, method, path, body=None, parse=True):
+    def call(self, method, path, body=None, parse=True, token=None):
         connection = self._local.connection = getattr(self._local, "connection", self._connect())
         if connection.sock and select.select([connection.sock], [], [], 0)[0]:
             connection.close()  # The server has hung up on it while it was idle.
         try:
-            response = self._send(connection, method, path, body)
+            response = self._send(connection, method, path, body, token)
             data = response.read()
         except (OSError, http.client.HTTPException):
             connection.close()
@@ -253,9 +261,12 @@ class Kubernetes:
     def _connect(self):
         return http.client.HTTPSConnection("127.0.0.1", self.port, context=self._tls, timeout=90)
 
-    def _send(self, connection, method, path, body=None):
+    def _send(self, connection, method, path, body=None, token=None):
         kind = "strategic-merge-patch+json" if method == "PATCH" else "json"
-        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": f"application/{kind}"}
+        headers = {
+            "Authorization": f"Bearer {token or self._token}",
+            "Content-Type": f"application/{kind}",
+        }
         connection.request(method, path, body and json.dumps(body), headers)
         return connection.getresponse()
 

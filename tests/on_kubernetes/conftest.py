@@ -9,6 +9,7 @@ import pytest
 
 from tests.end_to_end.deployment import Deployment, free_port
 from tests.on_kubernetes.cluster import EXAMPLES, Kubernetes
+from tests.on_kubernetes.shop import Shop
 from tests.on_kubernetes.site import Site
 
 
@@ -69,6 +70,7 @@ def webhook(kubernetes):
 def installed(kubernetes, as_in_a_pod, webhook, tmp_path_factory):
     # Long enough for the test's own stand-in for kube-proxy, on a machine that is very busy.
     settings = {"webhook": webhook, "endpoints_delay": "2s"}
+    settings["storage_class"] = "ours"  # Or a claim that an installed chart left takes our volume.
     config = {"clusters": [{"driver": "kubernetes", "kubernetes": settings}]}
     deployment = Deployment(tmp_path_factory.mktemp("site"), config=config)
     deployment.environment |= as_in_a_pod
@@ -83,3 +85,13 @@ def installed(kubernetes, as_in_a_pod, webhook, tmp_path_factory):
 def site(installed):
     yield installed
     installed.clear()
+
+
+@pytest.fixture
+def shop(installation):
+    """In a module that has an `installation` of the chart."""
+    shop = Shop(installation)
+    shop.kubernetes.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "shop"}})
+    shop.label(True)
+    yield shop
+    shop.clear()

@@ -31,6 +31,9 @@ def cluster(deployment):
 
 class TestContract(DriverContract):
     def test_a_volume_is_a_claim_that_keeps_its_data(self, cluster, kubernetes):
+        claims = f"/api/v1/namespaces/{NAMESPACE}/persistentvolumeclaims"
+        # The last test's goes with its reservation. Until then, it would take the disk back.
+        kubernetes.until(lambda: not kubernetes.get(claims)["items"])
         kubernetes.kubectl("patch", "pv", "disk", "-p", '{"spec": {"claimRef": null}}')
         spec = {
             "command": "cat data/diary; echo $CHANGEOVER_TASK_ID >> data/diary; exec sleep 600",
@@ -39,5 +42,4 @@ class TestContract(DriverContract):
         first, second = cluster.kill(cluster.run(**spec).id), cluster.run(**spec)
         log = kubernetes.until(lambda: kubernetes.kubectl("-n", NAMESPACE, "logs", second.id))
         assert log.split() == [first.id]
-        claims = kubernetes.get(f"/api/v1/namespaces/{NAMESPACE}/persistentvolumeclaims")
-        assert len(claims["items"]) == 1  # The last test's went with its reservation.
+        assert len(kubernetes.get(claims)["items"]) == 1

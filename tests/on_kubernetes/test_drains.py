@@ -64,6 +64,10 @@ def test_our_drain_waits_for_other_pods_budgets_and_lifts_only_its_own_cordon(si
     site.deploy("one", instances=1)
     site.kubectl("uncordon", "node-2")
 
+    plan = api.PlanDrainRequest(hosts=["node-1"])
+    [eviction] = site.deployment.client.bounce.PlanDrain(plan).forecast.evictions
+    assert "The disruption budget shop needs 1" in eviction.refusal
+
     site.run("drain", "node-1", "node-3")
     site.says("node-1", "The disruption budget shop needs 1 healthy pods and has 1 currently")
     site.until(lambda: site.nodes_in_use() == ["node-2"])
@@ -77,6 +81,14 @@ def test_our_drain_waits_for_other_pods_budgets_and_lifts_only_its_own_cordon(si
     running = "spec.nodeName=node-1,status.phase!=Succeeded,status.phase!=Failed"
     [left] = kubernetes.get(f"/api/v1/pods?fieldSelector={running}")["items"]
     assert (left["metadata"]["labels"]["app"], holds(left, "Ready")) == ("agent", True)
+
+    site.until(lambda: f"{eviction.name} was evicted from node-1" in site.run("events", "--json"))
+
+    [allowed] = site.deployment.client.bounce.PlanDrain(
+        api.PlanDrainRequest(hosts=["node-2"])
+    ).forecast.evictions[:1]
+    pod = kubernetes.get("/api/v1/namespaces/{}/pods/{}".format(*allowed.name.split("/")))
+    assert "deletionTimestamp" not in pod["metadata"]
 
     site.run("undrain", "node-1", "node-3")
     site.until(lambda: not kubernetes.get("/api/v1/nodes/node-1")["spec"].get("unschedulable"))

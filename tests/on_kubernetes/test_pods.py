@@ -1,10 +1,12 @@
 """What an app file becomes, by the kubelet's word."""
 
 import json
+from urllib.request import urlopen
 
 from changeover import api
 from tests.on_kubernetes.cluster import EXAMPLES, NAMESPACE
 from tests.on_kubernetes.kubelets import IMAGE
+from tests.on_kubernetes.witnesses import PODS
 
 SIDECAR = {"name": "sidecar", "image": IMAGE}
 
@@ -44,7 +46,7 @@ def test_a_version_that_crashes_is_rolled_back_and_its_log_is_kept(site):
     site.apply("two", instances=1, command="echo out of luck; exit 3")
     site.until(lambda: "rolled back" in site.run("history", "web"))
     assert "exited with status 3" in site.run("history", "web")
-    assert "out of luck" in site.run("logs", "web")
+    site.until(lambda: "out of luck" in site.run("logs", "web"))
 
 
 def test_a_pod_that_the_kubelet_has_no_room_for_is_not_the_apps_failure(site):
@@ -64,8 +66,9 @@ def test_a_pod_that_the_kubelet_has_no_room_for_is_not_the_apps_failure(site):
         return [task for task in tasks if task.end_reason == api.Task.END_REASON_OFFER_LOST]
 
     assert "OutOfcpu" in site.until(lost)[0].message
+    site.says("web", "lack of cpus refused 3 hosts")
     site.kubectl("-n", NAMESPACE, "delete", "limitrange", "greedy")
-    site.deploy("one", **fields)
+    site.deploy("two", **fields)  # The first version's needs are remembered for a minute.
     assert site.run("events").count("task.failed") == failures
 
 
@@ -90,3 +93,46 @@ def test_the_api_server_accepts_the_shipped_manifests(site):
     site.kubectl("label", "namespace", "changeover", restricted)
     strictly = ("--dry-run=server", "--warnings-as-errors")
     site.kubectl("apply", *strictly, "-f", EXAMPLES / "changeover.yaml")
+
+
+def test_the_kubelet_says_why_a_pod_is_not_ready_and_an_init_container_has_its_log(site):
+    def apply(**fields):
+        site.apply("one", instances=1, kill_grace="1s", **fields)
+
+    mounts = [{"name": "main", "volumeMounts": [{"name": "keys", "mountPath": "/keys"}]}]
+    volumes = [{"name": "keys", "secret": {"secretName": "keys"}}]
+    apply(pod_template={"spec": {"containers": mounts, "volumes": volumes}})
+    site.says("web", 'secret "keys" not found')
+
+    apply(health_check={"http": "/missing", "interval": "2s"})
+    site.says("web", "statuscode: 404")
+
+    setup = {"name": "setup", "image": IMAGE, "command": ["sh", "-c", "echo no such table; exit 1"]}
+    apply(pod_template={"spec": {"initContainers": [setup]}})
+    site.says("web", "container setup: exited with status 1")
+    site.until(lambda: "no such table" in site.run("logs", "web"))
+
+
+def test_a_pod_serves_on_after_its_deletion(site):
+    site.deploy("one", instances=1, serve_after_deletion="15s", kill_grace="1s")
+    [pod] = site.pods()
+    path = f"{PODS}/{pod['metadata']['name']}"
+    site.run("scale", "web", "0")
+    grace = site.until(
+        lambda: site.kubernetes.get(path)["metadata"].get("deletionGracePeriodSeconds")
+    )
+    site.until(
+        lambda: (
+            "Killing"
+            in site.kubectl(
+                "-n",
+                NAMESPACE,
+                "get",
+                "events",
+                "--field-selector",
+                f"involvedObject.name={pod['metadata']['name']}",
+            )
+        )
+    )
+    with urlopen(f"http://{pod['status']['podIP']}:8080", timeout=30) as reply:
+        assert (grace, reply.read().split()) == (16, [b"one"])

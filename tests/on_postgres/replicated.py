@@ -4,7 +4,7 @@ import signal
 import subprocess
 
 from changeover.client import Client
-from changeover.runtime.home import read_token
+from changeover.runtime.config.home import read_token
 from changeover.runtime.wire import SERVICES
 from tests.end_to_end.deployment import BIN, Deployment, free_port, until
 
@@ -12,12 +12,9 @@ from tests.end_to_end.deployment import BIN, Deployment, free_port, until
 class Replicated(Deployment):
     def __init__(self, folder, url, **settings):
         super().__init__(folder)
-        ports = set()
-        while len(ports) < 4 * len(SERVICES):
-            ports.add(free_port())
         self._replicas = {
             name: [
-                {"address": f"127.0.0.1:{ports.pop()}", "metrics": f"127.0.0.1:{ports.pop()}"}
+                {"address": f"127.0.0.1:{free_port()}", "metrics": f"127.0.0.1:{free_port()}"}
                 for _ in range(2)
             ]
             for name in SERVICES

@@ -1,4 +1,4 @@
-from changeover.runtime.databases.sqlite import Sqlite
+from changeover.runtime.storage.sqlite import Sqlite
 from tests.end_to_end.restoring import restore_an_old_backup
 from tests.on_postgres.replicated import Replicated
 

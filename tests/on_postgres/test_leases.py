@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from changeover.runtime.databases.postgres import Postgres
-from changeover.runtime.store import StorageError
+from changeover.runtime.storage.postgres import Postgres
+from changeover.runtime.storage.store import StorageError
 from changeover.runtime.wire import SERVICES
 from tests.end_to_end.deployment import until
 from tests.runtime.databases import *  # noqa: F403
@@ -44,10 +44,10 @@ def is_waiting_for_a_lock(sql):
 def test_replicas_that_start_together_on_an_empty_database_elect_one_leader_each(backend):
     backends = [backend(service) for service in 3 * SERVICES]
     with ThreadPoolExecutor(len(backends)) as threads:
-        tenures = list(threads.map(lambda each: each.claim("here:1"), backends))
-    winners = [service for service, tenure in zip(3 * SERVICES, tenures, strict=True) if tenure]
-    for tenure in filter(None, tenures):
-        tenure.close()
+        leases = list(threads.map(lambda each: each.claim("here:1"), backends))
+    winners = [service for service, lease in zip(3 * SERVICES, leases, strict=True) if lease]
+    for lease in filter(None, leases):
+        lease.close()
     assert sorted(winners) == sorted(SERVICES)
 
 
@@ -135,3 +135,24 @@ def test_an_error_never_quotes_the_password(rest):
     with pytest.raises(StorageError) as caught:
         Postgres(f"postgresql://me:hunter2@{rest}", "sla", 1).claim("here:1")
     assert "hunter2" not in str(caught.value)
+
+
+async def test_a_leader_with_nothing_to_write_outlasts_the_idle_timeout(backend, sql, url):
+    [(name,)] = sql("SELECT current_database()")
+    sql(f"ALTER DATABASE {name} SET idle_session_timeout = '200ms'")
+    with claimed(backend) as database, psycopg.connect(url, autocommit=True) as bystander:
+        pid = bystander.info.backend_pid
+        until(lambda: not sql("SELECT FROM pg_stat_activity WHERE pid = %s", [pid]).rowcount)
+        await database.write({("app", "a"): b"1"})
+        assert database.is_held()
+
+
+@pytest.mark.parametrize("version", ["2", "ae1027a6acf"])
+async def test_another_programs_alembic_table_is_left_alone(backend, sql, version):
+    sql("CREATE TABLE alembic_version (version_num text)")
+    sql("INSERT INTO alembic_version VALUES (%s)", [version])
+    with claimed(backend) as database:
+        await database.write({("app", "a"): b"1"})
+    with claimed(backend) as reopened:
+        assert reopened.read("app") == {"a": b"1"}
+    assert sql("SELECT * FROM alembic_version").fetchall() == [(version,)]

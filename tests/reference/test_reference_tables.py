@@ -9,8 +9,8 @@ import pytest
 
 from changeover import api
 from changeover.client import Code, ServiceError
+from changeover.specs.text import word
 from changeover.specs.units import MILLISECOND, SECOND, duration, timestamp
-from changeover.specs.words import word
 from tests.end_to_end.deployment import Deployment
 
 NOW = 1_800_000_000 * SECOND

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from changeover.runtime.store import StorageError
+from changeover.runtime.storage.store import StorageError
 
 __all__ = [
     "test_a_large_group_of_changes_is_stored_exactly",

@@ -8,9 +8,10 @@ import pytest
 import structlog
 
 from changeover import api
-from changeover.runtime import dispatch, events
+from changeover.runtime import events
+from changeover.runtime.auth.roles import ROLES
 from changeover.runtime.errors import Code, ServiceError
-from changeover.runtime.roles import ROLES
+from changeover.runtime.serving import dispatch
 from changeover.runtime.wire import ACTOR_KEY, CALLER_KEY, SERVICES, bearer
 from changeover.specs.redaction import REDACTED
 from changeover.v1.bounce_service_pb2_grpc import BounceServiceStub
@@ -68,7 +69,7 @@ async def test_each_role_may_make_its_own_writes_and_only_the_gate_may_order_a_k
         assert [name for name in may if "AcceptOffers" in may[name]] == ["offers"]
         assert [name for name in may if "IssueToken" in may[name]] == ["admin"]
         assert may["read-only"] == may["cluster"] == set()
-        assert may["sla"] == {"OrderTasks"}
+        assert may["sla"] == {"OrderTasks", "SurveyHosts"}
         assert may["engine"] == {"AttachEngine", "ReportEngine"}
         assert {"PlaceTasks", "SetAppRecord", "KillTasks"} <= may["scheduler"] < may["operator"]
         assert (
@@ -232,6 +233,18 @@ async def test_secrets_reach_the_task_and_operators_and_nothing_else():
             told = [await world.events(s, audit=a) for s in SERVICES for a in (False, True)]
     assert logs
     assert SECRET not in str([shown, plan, refusal.message, told, logs])
+
+
+async def test_a_token_with_all_its_watches_open_can_still_call(monkeypatch):
+    monkeypatch.setattr(dispatch, "MAX_OPEN_WATCHES", 1)
+    async with World() as world:
+        cluster = stubs(world, await issue(world, "watcher", "read-only")).cluster
+        watch = cluster.WatchEndpoints(api.WatchEndpointsRequest(app="a"))
+        await anext(watch)
+        with pytest.raises(ServiceError, match="has 1 watches open"):
+            await anext(cluster.WatchEndpoints(api.WatchEndpointsRequest(app="b")))
+        assert (await cluster.ListHosts(api.ListHostsRequest())).hosts
+        await watch.aclose()
 
 
 async def test_a_token_has_only_so_many_calls_open_and_the_others_are_not_held_up(monkeypatch):

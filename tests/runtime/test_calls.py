@@ -7,8 +7,8 @@ import pytest
 
 from changeover import api
 from changeover.runtime.errors import NOT_LEADER, Code, ServiceError
-from changeover.runtime.feed import Feed
-from changeover.runtime.store import Store
+from changeover.runtime.rpc.watch import Feed
+from changeover.runtime.storage.store import Store
 from changeover.runtime.wire import CALLER_KEY, bearer
 from changeover.specs.units import MINUTE
 from changeover.v1.sla_service_pb2_grpc import SlaServiceStub
@@ -84,21 +84,26 @@ async def test_a_write_is_refused_while_the_disk_is_full_and_reads_go_on():
 async def test_a_watcher_gets_one_message_for_many_changes_and_a_stalled_one_is_cut_off():
     now = 0
     feed = Feed(lambda: now)
-    reader, stalled = (feed.watch(lambda: range(2500), lambda part: part) for _ in range(2))
+
+    def render(part):
+        names = map(str, part.keys)
+        return api.WatchAppsResponse(removed_names=names, snapshot=part.snapshot, more=part.more)
+
+    reader, stalled = (feed.watch(lambda: range(2500), render) for _ in range(2))
     for watch in (reader, stalled):
         parts = [await anext(watch), await anext(watch)]
-        assert [(len(p.keys), p.snapshot, p.more) for p in parts] == [
+        assert [(len(p.removed_names), p.snapshot, p.more) for p in parts] == [
             (2000, True, True),
             (500, True, False),
         ]
-    assert (await anext(reader)).keys == []  # A heartbeat.
+    assert (await anext(reader)).removed_names == []  # A heartbeat.
 
     now = MINUTE
     waiting = asyncio.create_task(anext(reader))
     await asyncio.sleep(0)
     for change in range(2000):
         feed.touch(change % 2)
-    assert (await waiting).keys == [0, 1]
+    assert (await waiting).removed_names == ["0", "1"]
     assert (await failure(anext(stalled))).reason == "SLOW_WATCHER"
 
 

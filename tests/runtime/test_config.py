@@ -3,12 +3,17 @@ import re
 import pytest
 
 from changeover.internal.v1.config_pb2 import Config
-from changeover.runtime.config import complete_config, config_text, read_config, service_config
-from changeover.runtime.credentials import Credentials, digest_of
-from changeover.runtime.documents import FileError, parse_documents
-from changeover.runtime.home import Home, SetupError
+from changeover.runtime.auth.credentials import Credentials, digest_of
+from changeover.runtime.config.home import Home, SetupError
+from changeover.runtime.config.loading import (
+    complete_config,
+    config_text,
+    read_config,
+    service_config,
+)
 from changeover.runtime.wire import SERVICES
-from changeover.specs.problems import Problems
+from changeover.specs.validation import Problems
+from changeover.yamlfiles.documents import FileError, parse_documents
 from tests.end_to_end.deployment import ROOT
 
 

@@ -1,13 +1,16 @@
+import contextlib
 import sqlite3
 import stat
+from functools import partial
 from pathlib import Path
 
 import pytest
 from alembic.script import ScriptDirectory
 
-from changeover.runtime import migrations
-from changeover.runtime.databases.sqlite import Sqlite
-from changeover.runtime.store import StorageError
+from changeover.runtime.storage import migrations
+from changeover.runtime.storage.sqlite import Sqlite
+from changeover.runtime.storage.store import StorageError
+from tests.runtime import databases
 from tests.runtime.databases import *  # noqa: F403
 from tests.runtime.databases import claimed
 
@@ -28,6 +31,17 @@ def edit(tmp_path, script):
 def test_the_list_of_versions_is_that_of_the_migrations():
     scripts = ScriptDirectory(Path(migrations.__file__).parent).walk_revisions()
     assert tuple(reversed([script.revision for script in scripts])) == migrations.VERSIONS
+
+
+def test_a_new_file_is_as_the_migrations_would_leave_it(backend, tmp_path):
+    def dump(file):
+        with contextlib.closing(sqlite3.connect(file)) as connection:
+            return ["".join(statement.split()) for statement in connection.iterdump()]
+
+    backend("sla").claim("").close()
+    connect = partial(sqlite3.connect, tmp_path / "migrated.db", isolation_level=None)
+    migrations.upgrade("sqlite://", connect, "BEGIN IMMEDIATE", "alembic_version")
+    assert dump(tmp_path / "state.db") == dump(tmp_path / "migrated.db")
 
 
 async def test_a_store_of_the_first_format_is_brought_up_to_date(backend, tmp_path):
@@ -67,3 +81,13 @@ def test_a_file_that_is_no_database_is_left_alone(backend, tmp_path):
     with pytest.raises(StorageError, match="not a database"):
         backend("sla").claim("")
     assert (tmp_path / "state.db").read_text() == "notes " * 100
+
+
+async def test_a_large_group_is_stored_within_an_old_sqlites_limit(backend, monkeypatch):
+    def connect_as_before_3_32(*arguments, connect=sqlite3.connect, **options):
+        connection = connect(*arguments, **options)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 999)
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", connect_as_before_3_32)
+    await databases.test_a_large_group_of_changes_is_stored_exactly(backend)

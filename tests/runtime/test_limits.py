@@ -2,7 +2,7 @@
 
 import pytest
 
-from changeover.runtime.documents import FileError
+from changeover.yamlfiles.documents import FileError
 from tests.simulation.world import app_spec, read
 
 

@@ -13,15 +13,15 @@ from ruamel.yaml import YAML
 
 from changeover.appfiles.loading import load
 from changeover.appfiles.native import document_of
+from changeover.backup.archive import read_backup
 from changeover.capacity.price_file import read_price_file
 from changeover.internal.v1.backup_pb2 import Backup
-from changeover.runtime import documents
-from changeover.runtime.backup import read_backup
-from changeover.runtime.config import complete_config, config_text, read_config
-from changeover.runtime.documents import FileError, parse_documents
-from changeover.runtime.home import SetupError, read_token
-from changeover.runtime.tls import Tls
-from changeover.specs.problems import InvalidInputError, Problems
+from changeover.runtime.config.home import SetupError, read_token
+from changeover.runtime.config.loading import complete_config, config_text, read_config
+from changeover.runtime.config.tls import Tls
+from changeover.specs.validation import InvalidInputError, Problems
+from changeover.yamlfiles import documents
+from changeover.yamlfiles.documents import FileError, parse_documents
 from tests.end_to_end.certificates import Authority
 from tests.end_to_end.deployment import ROOT
 from tests.runtime.nonsense import TEXTS, damaged

@@ -13,16 +13,16 @@ from google.protobuf.struct_pb2 import Value
 
 from changeover import api
 from changeover.runtime.errors import Code, ServiceError
-from changeover.runtime.wire import ACTOR_KEY, CALLER_KEY, SERVICES, apis_of, bearer
+from changeover.runtime.wire import ACTOR_KEY, CALLER_KEY, SERVICES, bearer
 from tests.capacity.cloud import group_of, spot_world
 from tests.runtime.nonsense import TEXTS, Nonsense
-from tests.simulation.world import TOKEN, World, app_spec, failure
+from tests.simulation.world import TOKEN, World, app_spec, definition_of, failure
 
 ROUNDS = 25
 RESPONSE_TYPES = {
     f"/{each.full_name}/{method.name}": message_factory.GetMessageClass(method.output_type)
     for service in SERVICES
-    for each in apis_of(service)
+    for each in definition_of(service).apis
     for method in each.methods
 }
 
@@ -79,14 +79,19 @@ async def answer(world, service, path, payload):
     dispatcher = world.network.dispatchers[service]
     method = dispatcher.methods[path]
     metadata = [bearer(world.token_of("admin" if "admin" in method.roles else method.roles[0]))]
+    waits = method.name == "WaitForApp"  # For as long as the app takes, by design.
     try:
         if method.streams:
             async with contextlib.aclosing(dispatcher.stream(path, payload, metadata)) as stream:
                 reply = await anext(stream)
         else:
-            reply = await asyncio.wait_for(dispatcher.call(path, payload, metadata), 600)
+            deadline = 10 if waits else 600
+            reply = await asyncio.wait_for(dispatcher.call(path, payload, metadata), deadline)
     except ServiceError as error:
         return error.to_status().code
+    except TimeoutError:
+        assert waits, (path, payload)
+        return Code.DEADLINE_EXCEEDED
     json_format.MessageToDict(RESPONSE_TYPES[path].FromString(reply))  # As grpcurl and --json do.
     return Code.OK
 

@@ -4,14 +4,14 @@ import asyncio
 
 import pytest
 
-from changeover.cluster.service import build
-from changeover.runtime import replica
-from changeover.runtime.config import complete_config, read_config
-from changeover.runtime.databases import backend_of
-from changeover.runtime.home import Home, read_token
+from changeover.cluster.service import DEFINITION
+from changeover.runtime.config.home import Home, read_token
+from changeover.runtime.config.loading import complete_config, read_config
+from changeover.runtime.serving import replica
+from changeover.runtime.storage.backends import backend_of
 from changeover.runtime.wire import bearer
-from changeover.specs.problems import Problems
 from changeover.specs.units import MILLISECOND
+from changeover.specs.validation import Problems
 from tests.simulation.world import failure
 
 
@@ -29,7 +29,7 @@ async def test_a_watch_whose_caller_stops_reading_is_ended(tmp_path, monkeypatch
         await asyncio.Event().wait()
 
     backend = backend_of("cluster", config, home)
-    leader = replica.Replica("cluster", "here:1", build, config, home, backend, set_serving)
+    leader = replica.Replica(DEFINITION, "here:1", config, home, backend, set_serving)
     running = asyncio.create_task(leader.run())
     async with asyncio.timeout(60):
         await serving.wait()

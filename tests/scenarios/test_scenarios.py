@@ -9,8 +9,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from changeover import api
+from changeover.specs.text import word
 from changeover.specs.units import SECOND, parse_duration
-from changeover.specs.words import word
 from tests.simulation.world import World, read
 from tests.sla.coordinator import Coordinator
 

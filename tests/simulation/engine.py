@@ -1,11 +1,13 @@
 """A pretend engine, attached through the external driver. It knows what really runs.
 
 A task does what its environment says: START and STOP are seconds, and FAULT is `crash`,
-`never_healthy`, or `turns_bad` after BAD_AFTER seconds.
+`never_healthy`, or `turns_bad` after BAD_AFTER seconds. A command of the form
+`sleep SECONDS; exit STATUS` does just that.
 """
 
 import asyncio
 import contextlib
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -16,6 +18,8 @@ from changeover.specs.units import SECOND, nanos
 
 Task = api.Task
 
+_BETWEEN_OFFERS = 0.3
+
 
 @dataclass
 class Process:
@@ -24,6 +28,7 @@ class Process:
     state: int = Task.STATE_STARTING
     health: int = Task.HEALTH_UNKNOWN
     end_reason: int = 0
+    exit_status: int | None = None
     signalled_at: float | None = None
     timers: list = field(default_factory=list)
 
@@ -48,6 +53,7 @@ class Engine:
         self.cursed_hosts = set()  # Every task there crashes.
         self.expiring_hosts = set()  # The next offer from there expires as it is accepted.
         self.turns_away = False  # Every launch finds its offer gone.
+        self.offers_singly = False  # One host's at a time, in place of all at once.
         self.destroy_refusal = ""
         self.violations = []
         self.observers = []
@@ -56,6 +62,10 @@ class Engine:
         self._unsent, self._woken = api.Report(), asyncio.Event()
         self._refused_until = {}
         self._offers_made = 0
+        self._is_cured = False
+        self._unnoticed = set()  # Unreachable, and not yet reported as that.
+        self._next_offer_at = 0
+        self._features = None
 
     # What is true
 
@@ -96,14 +106,51 @@ class Engine:
         self.hosts[name] = api.Host(name=name, capacity=capacity, attributes=attributes)
         self._report().hosts.append(self.hosts[name])
 
+    def remove_host(self, name):
+        """As when a node is deleted. Its tasks and volumes go with it."""
+        for process in self.live(host=name):
+            self.change(process, Task.STATE_ENDED, end_reason=Task.END_REASON_GONE)
+        del self.hosts[name]
+        self.offers.pop(name, None)
+        self.reservations.pop(name, None)
+        self._report().removed_hosts.append(name)
+
     def set_reachable(self, host, reachable):
         self.hosts[host].unreachable = not reachable
         self.offers.pop(host, None)
-        self._report().hosts.append(self.hosts[host])
+        if host not in self._unnoticed:
+            self._report().hosts.append(self.hosts[host])
         self._observe()
+
+    def lose_unnoticed(self, host):
+        """Nothing is reported until `notice_losses`, or a survey."""
+        self._unnoticed.add(host)
+        self.set_reachable(host, False)
+
+    def notice_losses(self):
+        self._report().hosts.extend(self.hosts[host] for host in sorted(self._unnoticed))
+        self._unnoticed.clear()
+
+    def take_surveys(self):
+        self._features = api.Features(surveys=True)
+        self._report().features.CopyFrom(self._features)
+
+    def cure_all(self):
+        """From now on every task becomes healthy and stays so, whatever its FAULT."""
+        self._is_cured = True
+        for process in self.live():
+            if process.signalled_at is None and process.health != Task.HEALTH_FAILING:
+                for timer in process.timers:
+                    timer.cancel()
+                self.set_health(process, Task.HEALTH_HEALTHY)
 
     def crash(self, process):
         self.change(process, Task.STATE_ENDED, end_reason=Task.END_REASON_EXITED)
+
+    def exit(self, process, status):
+        if process.is_live:
+            process.exit_status = status
+            self.crash(process)
 
     def set_health(self, process, health):
         self.change(process, Task.STATE_RUNNING, health)
@@ -148,7 +195,7 @@ class Engine:
         async with contextlib.aclosing(stream):
             first = await anext(stream)
             self.offers.clear()
-            self._unsent = api.Report(hosts=self.hosts.values())
+            self._unsent = api.Report(hosts=self.hosts.values(), features=self._features)
             self._woken.set()
             reporting = asyncio.create_task(self._keep_reporting())
             try:
@@ -181,8 +228,12 @@ class Engine:
             if host.unreachable or self._refused_until.get(name, 0) > self._loop.time():
                 continue
             held = self.offers.get(name)
-            if held is None or held.free != self.room(name).capacity():
+            is_due = not self.offers_singly or self._next_offer_at <= self._loop.time()
+            if is_due and (held is None or held.free != self.room(name).capacity()):
                 self.offer_now(name)  # As a second offer, if one is held.
+                self._next_offer_at = self._loop.time() + _BETWEEN_OFFERS
+                if self.offers_singly:
+                    self._loop.call_later(_BETWEEN_OFFERS + 0.001, self._woken.set)
 
     def _report(self):
         self._woken.set()
@@ -190,12 +241,13 @@ class Engine:
 
     def _tell(self, process):
         task = process.task
-        if not self.hosts[task.host].unreachable:
+        if task.host in self.hosts and not self.hosts[task.host].unreachable:
             status = self._report().tasks.add(
                 task_id=task.id,
                 state=process.state,
                 health=process.health,
                 end_reason=process.end_reason,
+                exit_status=process.exit_status,
             )
             if not task.owner:
                 status.adoption.app, status.adoption.host = task.app, task.host
@@ -243,13 +295,16 @@ class Engine:
         if short := self.room(task.host).lacks(amounts_of(task.used), task.ports):
             self.violations.append(f"{task.id} overcommits {short} on {task.host}")
         process = self.processes[task.id] = Process(task, dict(assignment.spec.env))
-        start, fault = float(process.env.get("START", 1)), process.env.get("FAULT")
+        start = float(process.env.get("START", 1))
+        fault = None if self._is_cured else process.env.get("FAULT")
 
         def after(seconds, action, *arguments):
             process.timers.append(self._loop.call_later(seconds, action, process, *arguments))
 
         after(start / 10, self.set_health, Task.HEALTH_UNKNOWN)
-        if fault == "crash" or task.host in self.cursed_hosts:
+        if ends := re.fullmatch(r"sleep (\d+); exit (\d+)", assignment.spec.command):
+            after(float(ends[1]), self.exit, int(ends[2]))
+        elif fault == "crash" or task.host in self.cursed_hosts:
             after(start / 2, self.crash)
         elif fault != "never_healthy":
             after(start, self.set_health, Task.HEALTH_HEALTHY)
@@ -289,7 +344,8 @@ class Engine:
             self.destroy_refusal if self._take_offer(destroy.offer_id) else "the offer is gone"
         )
         if not refusal:
-            self.reservations[destroy.host].pop(destroy.reservation.id, None)
+            # It may never have heard of it, if the launch that was to make it was lost.
+            self.reservations.get(destroy.host, {}).pop(destroy.reservation.id, None)
         self._report().destroy_outcomes.add(reservation_id=destroy.reservation.id, refusal=refusal)
 
     def _on_demand(self, demand):
@@ -299,6 +355,13 @@ class Engine:
                 h: t for h, t in self._refused_until.items() if t == float("inf")
             }
             self._woken.set()
+
+    def _on_survey(self, survey):
+        self.notice_losses()
+        self._report().surveyed = survey.number
+
+    def _on_evacuate(self, evacuate):
+        pass
 
     def _on_forget(self, forget):
         pass

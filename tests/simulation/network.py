@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from changeover.runtime.errors import Code, ServiceError
-from changeover.runtime.store import StorageError
+from changeover.runtime.storage.store import StorageError
 
 LATENCY = 0.0005
 

@@ -15,28 +15,37 @@ import async_solipsism
 from changeover import api
 from changeover.appfiles.native import read_entry
 from changeover.client.waiting import app_is_done
-from changeover.runtime.config import complete_config, read_config
-from changeover.runtime.dispatch import Dispatcher
-from changeover.runtime.documents import parse_documents
+from changeover.runtime.auth.roles import ADMIN, roles_for
+from changeover.runtime.config.home import Home
+from changeover.runtime.config.loading import complete_config, read_config
+from changeover.runtime.environment import Environment
 from changeover.runtime.errors import ServiceError
-from changeover.runtime.home import Home
-from changeover.runtime.peers import StubChannel
-from changeover.runtime.roles import ADMIN, roles_for
-from changeover.runtime.service import Environment
-from changeover.runtime.wire import ACTOR_KEY, CALLER_KEY, SERVICES, apis_of, bearer
-from changeover.specs.problems import Problems
+from changeover.runtime.rpc.peers import StubChannel
+from changeover.runtime.serving.dispatch import Dispatcher
+from changeover.runtime.wire import ACTOR_KEY, CALLER_KEY, SERVICES, bearer
+from changeover.specs.validation import Problems
 from changeover.v1.access_service_pb2_grpc import AccessServiceStub
+from changeover.v1.alert_service_pb2_grpc import AlertServiceStub
 from changeover.v1.bounce_service_pb2_grpc import BounceServiceStub
 from changeover.v1.capacity_service_pb2_grpc import CapacityServiceStub
 from changeover.v1.cluster_service_pb2_grpc import ClusterServiceStub
 from changeover.v1.event_service_pb2_grpc import EventServiceStub
+from changeover.v1.maintenance_service_pb2_grpc import MaintenanceServiceStub
 from changeover.v1.offer_service_pb2_grpc import OfferServiceStub
+from changeover.v1.one_off_service_pb2_grpc import OneOffServiceStub
+from changeover.v1.rollout_service_pb2_grpc import RolloutServiceStub
 from changeover.v1.sla_service_pb2_grpc import SlaServiceStub
+from changeover.v1.timeline_service_pb2_grpc import TimelineServiceStub
+from changeover.yamlfiles.documents import parse_documents
 from tests.simulation.engine import Engine
 from tests.simulation.network import MemoryDatabase, Network
 
 TOKEN = "a token"
 BEGINNING = 1_800_000_000 * 10**9
+
+
+def definition_of(service):
+    return importlib.import_module(f"changeover.{service}.service").DEFINITION
 
 
 def read(fields):
@@ -55,8 +64,8 @@ class _AsWhoeverMay:
     def __init__(self, world, service, transport):
         self._world, self._transport = world, transport
         self._callers = {
-            f"/{each.full_name}/{method.name}": roles_for(method)
-            for each in apis_of(service)
+            f"/{each.full_name}/{method.name}": roles_for(method, definition_of(service).grants)
+            for each in definition_of(service).apis
             for method in each.methods
         }
 
@@ -84,12 +93,18 @@ class World:
         self.databases = {name: MemoryDatabase() for name in SERVICES}
         self.environments = {}
         self.lowest, self.most_live = {}, {}
+        self.bugs, self.expects_bugs = 0, False  # Exceptions that a service caught, and outlived.
         self.make_engine = Engine
         self.cluster = ClusterServiceStub(self.channel("cluster"))
         self.access = AccessServiceStub(self.channel("cluster"))
         self.offers = OfferServiceStub(self.channel("offers"))
         self.sla = SlaServiceStub(self.channel("sla"))
         self.bounce = BounceServiceStub(self.channel("bounce"))
+        self.rollouts = RolloutServiceStub(self.channel("bounce"))
+        self.one_offs = OneOffServiceStub(self.channel("bounce"))
+        self.alerts = AlertServiceStub(self.channel("bounce"))
+        self.maintenance = MaintenanceServiceStub(self.channel("bounce"))
+        self.timelines = TimelineServiceStub(self.channel("bounce"))
         self.capacity = CapacityServiceStub(self.channel("capacity"))
         self.builders = {}  # By service, for one that is not to be built as `serve` would.
 
@@ -110,7 +125,7 @@ class World:
         for name in self._services:
             self.start(name)
         if self._settings["clusters"][0]["driver"] == "external":
-            self._running["engine"] = asyncio.create_task(self.engine.run())
+            self.start("engine")
         await self.until(self._is_up)
         return self
 
@@ -119,6 +134,7 @@ class World:
             for name in list(self._running):
                 await self.kill(name)
         assert not self.network.bugs
+        assert self.expects_bugs or not self.bugs
         assert not self.engine.violations
 
     async def _is_up(self):
@@ -147,6 +163,9 @@ class World:
     # Services
 
     def start(self, name):
+        if name == "engine":
+            self._running[name] = asyncio.create_task(self.engine.run())
+            return
         random = Random(self._random.random())
         env = self.environments[name] = Environment(
             name,
@@ -157,14 +176,21 @@ class World:
             self.databases[name],
             self.network.connect,
         )
-        usual = importlib.import_module(f"changeover.{name}.service").build
-        dispatcher = Dispatcher(env, self.builders.get(name, usual)(env))
-        self.network.dispatchers[name] = dispatcher
-        self._running[name] = asyncio.create_task(dispatcher.run())
+        definition = definition_of(name)
+        service = self.builders.get(name, definition.build)(env)
+        self._running[name] = asyncio.create_task(self._serve(env, definition, service))
+
+    async def _serve(self, env, definition, service):
+        if service.load:
+            await service.load()
+        dispatcher = self.network.dispatchers[env.name] = Dispatcher(env, definition, service)
+        await dispatcher.run()
 
     async def kill(self, name):
         """As by `kill -9`: whatever was not stored is lost."""
         task = self._running.pop(name)
+        if name in self.environments:
+            self.bugs += self.metric(name, "changeover_bugs_total")
         task.cancel()
         await self.network.cut_off(name)
         await asyncio.wait([task])
@@ -269,6 +295,10 @@ class World:
             return all([(await self.drain_of(h)).state == api.Drain.STATE_DRAINED for h in hosts])
 
         await self.until(are_drained, within)
+
+    async def firing(self):
+        alerts = (await self.alerts.ListAlerts(api.ListAlertsRequest())).alerts
+        return {alert.name.removeprefix("Changeover") for alert in alerts}
 
     async def explain(self, name):
         response = await self.bounce.Explain(api.ExplainRequest(name=name))

@@ -145,3 +145,17 @@ async def test_nothing_is_tried_while_a_second_question_waits_for_its_answer():
         for _ in range(20):
             await s.permits()
         assert s.world.metric("sla", "changeover_sla_kill_attempts_total", app="db") == attempts
+
+
+async def test_permits_too_wait_until_the_task_that_was_last_approved_has_ended():
+    async with scheduler() as s, Coordinator() as coordinator:
+        await s.run("db", 2, coordinator=asking(coordinator))
+        first, second = await s.acquire("db.0", "db.1")
+        assert (first.allowed, second.allowed) == (True, False)
+        assert "is busy with db.0" in second.blocker.message
+        [waiting] = await s.kill("db.1")
+        assert "is busy with db.0" in waiting.blocker.message
+        assert len(coordinator.questions) == 1
+
+        s.engine.crash(s.engine.processes["db.0"])
+        await s.world.until(lambda: s.killed("db") == ["db.1"])

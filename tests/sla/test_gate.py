@@ -266,3 +266,25 @@ async def test_hosts_without_the_attribute_are_not_one_big_zone():
     async with scheduler() as s:
         await s.run("web", 2, hosts=("h1", "h2"), one_at_a_time="zone")
         assert [verdict.allowed for verdict in await s.acquire("web.0", "web.1")] == [True, False]
+
+
+async def test_a_withdrawn_task_is_killed_once_the_record_that_held_it_is_deleted():
+    async with scheduler() as them:
+        first, _ = await them.run("db", 2, count=1)
+        await them.register("db", 2, floor=1, awaits_drained=True)
+        await them.kill(first)
+        await asyncio.sleep(5)
+        assert not them.killed("db")
+        await them.sla.DeleteAppRecord(api.DeleteAppRecordRequest(app="db", owner="theirs"))
+        await them.world.until(lambda: them.killed("db"), within=1)
+
+
+async def test_a_kill_whose_wake_up_is_lost_still_goes_ahead(monkeypatch):
+    monkeypatch.setattr("changeover.sla.gate.Gate.record_changed", lambda *_: None)
+    async with scheduler() as them:
+        first, second = await them.run("db", 2, count=1)
+        await them.register("db", 2, floor=1, awaits_drained=True)
+        await them.kill(first, second)
+        await asyncio.sleep(5)
+        await them.register("db", 2, floor=0)
+        await them.world.until(lambda: them.killed("db") == [first, second], within=65)

@@ -46,7 +46,8 @@ async def test_a_blind_checker_is_not_a_mass_failure():
         await asyncio.sleep(120)
 
         assert "40 of 40 tasks on cluster main are failing" in await world.explain("app7")
-        assert len(await alerts(world, "alert.firing")) == 20
+        assert await world.firing() == {"MassFailure", "AppBelowFloor"}
+        assert len(await alerts(world, "alert.firing")) == 40
         assert world.metric("sla", "changeover_sla_mass_failures") == 1
 
         for process in reversed(world.engine.live()):  # The originals are probed last.
@@ -55,7 +56,8 @@ async def test_a_blind_checker_is_not_a_mass_failure():
         for number in range(20):
             await world.steady(f"app{number}")
         assert world.engine.live() == originals
-        assert len(await alerts(world, "alert.resolved")) == 20
+        await asyncio.sleep(30)
+        assert len(await alerts(world, "alert.resolved")) == 40
 
 
 async def test_tasks_that_really_failed_together_go_once_their_replacements_are_proven():

@@ -1,6 +1,7 @@
-"""Tools for reading someone else's format: translate it into ours, and account for every key.
+"""Helps to read someone else's format: translate it into ours, and account for every key.
 
-Values keep their nodes, so a mistake that only shows in our format still points at their line.
+Values keep their nodes, so a mistake that only shows in our format still points at their line
+and names their key.
 """
 
 from collections.abc import Collection, Mapping
@@ -9,17 +10,18 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from changeover.appfiles.native import Entry, read_entry
-from changeover.runtime.documents import Location, Node, file_error
-from changeover.specs.words import suggestion
+from changeover.specs.text import suggestion
+from changeover.yamlfiles.documents import FileError, Location, Node, file_error
 
 _TRUE, _FALSE = ("true", "yes", "on"), ("false", "no", "off")
 
 
 class Notes:
-    """The warnings about one app."""
+    """What a reader has to say about one app, besides the app itself."""
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
+        self.optional: set[str] = set()  # As in an Entry.
 
     def warn(self, where: Location, text: str) -> None:
         self.warnings.append(f"{where}: {text}")
@@ -35,8 +37,11 @@ class Fields:
         self._path = f"{path}." if path else ""
         self._notes = notes
         self._left = {
-            key: child for key, child in (node.value or {}).items() if child.value is not None
+            key: _named(child, self._path + key)
+            for key, child in (node.value or {}).items()
+            if child.value is not None
         }
+        self._places = {key: child.where for key, child in self._left.items()}
         self._known: list[str] = []
 
     def __contains__(self, key: str) -> bool:
@@ -45,6 +50,18 @@ class Fields:
     def take(self, key: str) -> Node | None:
         self._known.append(key)
         return self._left.pop(key, None)
+
+    def place(self, key: str) -> Location:
+        """The key's line, or the mapping's if the key was left out."""
+        return self._places.get(key) or replace(self.where, key=self._path + key)
+
+    def standing_for(self, key: str, value: Any) -> Node:
+        """A value in our format that was worked out from this key, which answers for it."""
+        return _node_of(value, self.place(key))
+
+    def whole(self, value: Any) -> Node:
+        """A value in our format that was worked out from the whole mapping."""
+        return _node_of(value, replace(self.where, key=self._path.removesuffix(".")))
 
     def text(self, key: str, default: str = "") -> str:
         node = self.take(key)
@@ -73,7 +90,8 @@ class Fields:
 
     def items(self, key: str) -> list[Node]:
         node = self.take(key)
-        return [] if node is None else items_of(node, self._path + key)
+        items = [] if node is None else items_of(node, self._path + key)
+        return [_named(item, f"{self._path}{key}[{index}]") for index, item in enumerate(items)]
 
     def child(self, key: str) -> "Fields":
         return self.within(self.take(key) or Node(None, self.where), key)
@@ -89,12 +107,15 @@ class Fields:
         return rest
 
     def warn(self, key: str, text: str, where: Location | None = None) -> None:
-        self._notes.warn(where or self.where, f"{self._path}{key}: {text}")
+        self._notes.warn(where or self.place(key), f"{self._path}{key}: {text}")
+
+    def error(self, key: str, why: str) -> FileError:
+        return file_error(self.place(key), f"{self._path}{key}: {why}")
 
     def refuse(self, key: str, why: str) -> None:
         """For a setting without which something else would run."""
         if (node := self.take(key)) and not _is_empty(node):
-            raise file_error(node.where, f"{self._path}{key}: {why}")
+            raise self.error(key, why)
 
     def finish(
         self, ignored: Mapping[str, str] | None = None, meaningless: Collection[str] = ()
@@ -133,7 +154,12 @@ def number_of(node: Node, path: str) -> Decimal:
 
 def translated(document: dict[str, Any], where: Location, notes: Notes) -> Entry:
     """From our own format as plain data, in which their nodes may stand for values."""
-    return replace(read_entry(_node_of(document, where)), warnings=notes.warnings)
+    entry = read_entry(_node_of(document, replace(where, key="")))
+    return replace(entry, warnings=[*notes.warnings, *entry.warnings], optional=notes.optional)
+
+
+def _named(node: Node, key: str) -> Node:
+    return Node(node.value, replace(node.where, key=key))
 
 
 def _node_of(value: Any, where: Location) -> Node:

@@ -1,4 +1,4 @@
-"""From what a user names to the apps and budgets in it, in whichever format that is."""
+"""Loads the apps and budgets in what a user names, judging each file's format by its content."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -6,19 +6,30 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from changeover import api
-from changeover.appfiles import soa
 from changeover.appfiles.marathon import is_marathon, read_marathon
 from changeover.appfiles.native import Entry, read_entry
-from changeover.appfiles.paasta import read_instance, team_of
-from changeover.runtime.documents import FileError, Location, file_error, read_documents
+from changeover.appfiles.paasta import soa
+from changeover.appfiles.paasta.instances import read_instance, team_of
 from changeover.specs.apps import in_dependency_order
+from changeover.yamlfiles.documents import FileError, Location, Node, file_error, read_documents
 
 _SUFFIXES = (".yaml", ".yml", ".json")
+_MANIFEST = (
+    "is a Kubernetes manifest, which changeover guards and does not apply; "
+    "see `changeover guard check`"
+)
+_INSTANCE_KEYS = {"instances", "max_instances", "mem", "deploy_group", "cmd"}
+_STRAY_INSTANCES = (
+    f"holds PaaSTA instances, which are read only from a service's {soa.file_names('CLUSTER')}"
+)
 
 
 @dataclass
 class Loaded:
-    """PaaSTA's instances stand or fall one by one, as they do there. Files do so together."""
+    """All that was read.
+
+    PaaSTA's instances stand or fall one by one, as they do there. Files do so together.
+    """
 
     entries: list[Entry] = field(default_factory=list)  # Budgets, then apps by their dependencies.
     undeployed: list[str] = field(default_factory=list)
@@ -48,7 +59,10 @@ def load(names: Sequence[str], soa_dir: Path | None = None, cluster: str | None 
                 (entry.where, f"{entry.message.name} is already defined at {first.where}")
             )
     if problems:
-        raise FileError(problems)
+        manifests = [problem for problem in problems if problem[1] == _MANIFEST]
+        raise FileError(
+            [problem for problem in problems if problem[1] != _MANIFEST] + manifests[:1]
+        )
     order = in_dependency_order(
         e.message for e in loaded.entries if isinstance(e.message, api.AppSpec)
     )
@@ -70,14 +84,12 @@ def _load_path(
 ) -> None:
     path = Path(name)
     if name == "-" or not path.is_dir():
-        if path.exists() and (own_cluster := soa.cluster_of(path)) and _holds_instances(name):
+        if own_cluster := soa.cluster_of(path):
             folder = path.absolute().parent
-            _load_soa(folder.parent, [folder.name], own_cluster, loaded)
+            _load_soa(folder.parent, [folder.name], own_cluster, loaded, only_file=path.name)
         else:
             _load_file(name, loaded, problems)
-    elif soa.is_service(path) and all(
-        map(_holds_instances, map(str, path.glob("marathon-*.yaml")))
-    ):
+    elif soa.is_service(path):
         _load_soa(path.resolve().parent, [path.resolve().name], cluster, loaded)
     elif files := [
         f
@@ -93,16 +105,6 @@ def _load_path(
         raise file_error(Location(name), f"holds no {', '.join(_SUFFIXES)} file")
 
 
-def _holds_instances(file: str) -> bool:
-    """Its name alone could be that of an app file: PaaSTA's holds nothing but mappings."""
-    with contextlib.suppress(FileError):
-        for document in read_documents(file):
-            values = document.value.values() if isinstance(document.value, dict) else [document]
-            if not all(isinstance(node.value, dict | None) for node in values):
-                return False
-    return True
-
-
 def _load_file(file: str, loaded: Loaded, problems: list[tuple[Location, str]]) -> None:
     documents = read_documents(file)
     nodes = [n for d in documents for n in (d.value if isinstance(d.value, list) else [d])]
@@ -110,19 +112,35 @@ def _load_file(file: str, loaded: Loaded, problems: list[tuple[Location, str]]) 
         raise file_error(Location(file), "holds no app")
     for node in nodes:
         with _collecting(problems):
-            loaded.entries += read_marathon(node) if is_marathon(node) else [read_entry(node)]
+            loaded.entries += _read_any(node)
 
 
-def _load_soa(root: Path, names: Sequence[str], cluster: str | None, loaded: Loaded) -> None:
+def _read_any(document: Node) -> list[Entry]:
+    keys = document.value if isinstance(document.value, dict) else {}
+    if "apiVersion" in keys and "kind" in keys:
+        raise file_error(document.where, _MANIFEST)
+    if is_marathon(document):
+        return read_marathon(document)
+    settings = [node.value for key, node in keys.items() if not key.startswith(("x-", "_"))]
+    if settings and all(
+        isinstance(each, dict) and _INSTANCE_KEYS & each.keys() for each in settings
+    ):
+        raise file_error(document.where, _STRAY_INSTANCES)
+    return [read_entry(document)]
+
+
+def _load_soa(
+    root: Path, names: Sequence[str], cluster: str | None, loaded: Loaded, only_file: str = ""
+) -> None:
     if not root.is_dir():
         raise file_error(Location(str(root)), "no such soa-configs folder; name one with -d")
-    configs = soa.SoaConfigs(root)
+    configs = soa.SoaConfigs(root, only_file)
     cluster = cluster or configs.default_cluster(
         [n.partition(".")[0] for n in names] or configs.services()
     )
     names = names or [name for name in configs.services() if configs.has_cluster(name, cluster)]
     if not names:
-        raise file_error(Location(str(root)), f"no service has a marathon-{cluster}.yaml")
+        raise file_error(Location(str(root)), f"no service has a {soa.file_names(cluster)}")
     for asked in names:
         service, _, only = asked.partition(".")
         with _failing_alone(asked, cluster, loaded):

@@ -13,8 +13,8 @@ import msgspec
 
 from changeover import api
 from changeover.specs.pods import plain
-from changeover.specs.problems import Problems
-from changeover.specs.words import suggestion
+from changeover.specs.text import suggestion
+from changeover.specs.validation import Problems
 
 _WHOLE = re.compile(r"-?[0-9]{1,15}")
 

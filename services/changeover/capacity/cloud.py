@@ -17,6 +17,8 @@ class CloudError(Exception):
 
 
 class Life(enum.Enum):
+    """Where an instance stands with its group."""
+
     PENDING = enum.auto()
     RUNNING = enum.auto()
     DEAD = enum.auto()  # It has stopped, but its group has not noticed, and still counts it.
@@ -25,6 +27,8 @@ class Life(enum.Enum):
 
 @dataclass(frozen=True)
 class Instance:
+    """One machine of a group."""
+
     id: str
     type: str
     zone: str
@@ -50,10 +54,14 @@ class Launching:
     # The cloud itself replaces unprotected instances of the other market, with no drain.
     converts_itself: bool = False
     on_demand_base: int = 0
+    # If it launches both kinds above the base, and so has no market: the percentage on demand.
+    split: int | None = None
 
 
 @dataclass(frozen=True)
 class Group:
+    """An auto scaling group, as the cloud describes it."""
+
     name: str
     min_size: int = 0
     desired: int = 0
@@ -70,13 +78,20 @@ class Group:
 
 
 class Message(NamedTuple):
+    """One message from the queue of notices."""
+
     receipt: str
     body: str
 
 
 class Cloud(Protocol):
+    """A cloud provider."""
+
     async def find_groups(self, tags: Mapping[str, str]) -> list[str]:
         """The names of those that have every one of the tags."""
+
+    async def groups_of(self, instances: Sequence[str]) -> list[str]:
+        """The names of those that any of the instances belongs to."""
 
     async def describe(self, group: str) -> Group | None: ...
 
@@ -86,12 +101,21 @@ class Cloud(Protocol):
     async def switch(self, group: str, market: Market, max_price: float | None) -> None:
         """Change what it launches, and nothing else. With no price, its owner's stays."""
 
+    async def restore_mix(self, group: str, split: int | None, max_price: float | None) -> None:
+        """For a group that converts itself. None leaves a setting alone; a price of 0 lifts it."""
+
     async def resize(self, group: str, desired: int | None, max_size: int | None) -> None: ...
 
     async def terminate(self, instance: str, shrink: bool) -> None:
-        """With `shrink` its group's desired size falls by one, so that nothing replaces it."""
+        """With `shrink` its group's desired size falls by one, so that nothing replaces it.
+
+        It is sent only once, since a repeat could shrink the group again.
+        """
 
     async def protect(self, group: str, instances: Sequence[str], protected: bool) -> None: ...
+
+    async def protect_new(self, group: str, protected: bool) -> None:
+        """Whether instances are protected from scale-in from their launch."""
 
     async def set_rebalancing(self, group: str, allowed: bool) -> None: ...
 

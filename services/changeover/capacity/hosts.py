@@ -10,30 +10,38 @@ from typing import NamedTuple
 
 from changeover import api
 from changeover.capacity.cloud import Instance
-from changeover.runtime.paging import every_page
-from changeover.runtime.service import Environment
+from changeover.runtime.environment import Environment
+from changeover.runtime.rpc.paging import every_page
 
-_MARK = "capacity: group {group} is giving up "
+OWNER = "capacity"  # Its name on drains.
+
+
+def drain_owner(group: str, instance_id: str) -> api.DrainOwner:
+    """The drain itself says that it is ours, so no record of that can be lost or left behind."""
+    return api.DrainOwner(name=OWNER, labels={"group": group, "instance": instance_id})
 
 
 def drain_reason(group: str, instance_id: str) -> str:
-    """It also marks the drain as ours, so no record of that can be lost or left behind."""
-    return _MARK.format(group=group) + instance_id
+    return f"capacity: group {group} is giving up {instance_id}"
 
 
 def drained_for(group: str, drain: api.Drain) -> str | None:
     """The instance that this group's drain is for, or None if the drain is someone else's."""
-    mark = _MARK.format(group=group)
-    return drain.reason.removeprefix(mark) if drain.reason.startswith(mark) else None
+    is_ours = drain.owner.name == OWNER and drain.owner.labels.get("group") == group
+    return drain.owner.labels.get("instance") if is_ours else None
 
 
 class Match(NamedTuple):
+    """The host that an instance is, if any."""
+
     host: api.Host | None
     doubt: str = ""  # Why nothing can be concluded about the instance.
 
 
 @dataclass
 class HostView:
+    """The clusters' hosts and drains at one moment."""
+
     hosts: Mapping[str, api.Host]
     id_attribute: str
     drains: Mapping[str, api.Drain] = field(default_factory=dict)
@@ -66,13 +74,18 @@ class HostView:
         return Match(None, f"cluster {unseen} is not connected" if unseen else "")
 
     def _aliases(self, host: api.Host) -> Iterable[tuple[str, str]]:
-        if stated := host.attributes.get(self.id_attribute):
+        stated, provider_id = map(host.attributes.get, (self.id_attribute, "provider_id"))
+        if not stated and provider_id and provider_id.startswith("aws://"):
+            stated = provider_id
+        if stated:
             return [("id", stated.rpartition("/")[2])]
         name = host.name.lower()
         return [("id", name.partition(".")[0]), ("name", name), ("address", host.address or name)]
 
 
 class Hosts:
+    """Lists hosts and drains for the groups."""
+
     def __init__(self, env: Environment) -> None:
         self._env = env
         self._config = env.config.capacity

@@ -7,9 +7,9 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from changeover import api
-from changeover.capacity.situation import Happening
+from changeover.capacity.planning.snapshot import PendingEvent
+from changeover.specs.text import word
 from changeover.specs.units import SECOND, nanos
-from changeover.specs.words import word
 
 _GAUGES: dict[str, tuple[str, Callable[[api.ScalingGroup], float]]] = {
     "spot_instances": ("Spot instances.", lambda g: g.spot_instances),
@@ -44,11 +44,11 @@ class Metrics(Collector):
         )
         registry.register(self)
 
-    def count(self, group: str, happening: Happening) -> None:
-        if happening.swap_reason:
-            reason = word(api.Swap.Reason, happening.swap_reason).replace(" ", "_")
-            self._swaps.labels(group, reason, happening.kind.removeprefix("spot.swap_")).inc()
-        elif happening.kind == "spot.fell_back":
+    def count(self, group: str, event: PendingEvent) -> None:
+        if event.swap_reason:
+            reason = word(api.Swap.Reason, event.swap_reason).replace(" ", "_")
+            self._swaps.labels(group, reason, event.kind.removeprefix("spot.swap_")).inc()
+        elif event.kind == "spot.fell_back":
             self._fallbacks.labels(group).inc()
 
     def collect(self) -> Iterable[GaugeMetricFamily]:

@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Callable, Mapping
 
+from changeover.capacity.aws.eventbridge import Notice, read_notice
 from changeover.capacity.cloud import Cloud, CloudError
-from changeover.capacity.messages import Notice, read_notice
+from changeover.capacity.errors import ErrorLog
 from changeover.capacity.metrics import Metrics
 from changeover.capacity.settings import Settings
-from changeover.capacity.troubles import Troubles
 from changeover.internal.v1.capacity_pb2 import Warnings
+from changeover.runtime.environment import Environment
 from changeover.runtime.errors import ServiceError
-from changeover.runtime.service import Environment
 from changeover.specs.units import MINUTE, nanos, timestamp
 
 NOTICE = 2 * MINUTE  # From an interruption's event to the end of its instance.
@@ -19,12 +19,14 @@ _RETRY_SECONDS = 2
 
 
 class Notices:
+    """The warnings that the cloud has given, by instance."""
+
     def __init__(
         self,
         env: Environment,
         cloud: Cloud,
         settings: Settings,
-        troubles: Troubles,
+        errors: ErrorLog,
         metrics: Metrics,
     ) -> None:
         self.listeners: list[Callable[[str], None]] = []  # Called with an instance's id.
@@ -32,7 +34,7 @@ class Notices:
         self._config = env.config.capacity.notices
         self._cloud = cloud
         self._settings = settings
-        self._troubles = troubles
+        self._errors = errors
         self._metrics = metrics
         self._warnings = env.store.load("warnings", Warnings)
         self._settings_changed = asyncio.Event()
@@ -55,14 +57,14 @@ class Notices:
         while self._config.queue_url:
             # Even receiving hides a message from whatever else reads the queue.
             while self._settings.dry_run or not self._settings.groups:
-                self._troubles.forget("notices")
+                self._errors.forget("notices")
                 self._settings_changed.clear()
                 await self._settings_changed.wait()
             try:
                 await self._receive()
-                self._troubles.report("notices", None)
+                self._errors.report("notices", None)
             except (CloudError, ServiceError) as error:
-                self._troubles.report("notices", error)
+                self._errors.report("notices", error)
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _receive(self) -> None:

@@ -3,10 +3,10 @@
 import re
 
 from changeover.internal.v1.capacity_pb2 import PriceFile
-from changeover.runtime.binding import Binding
-from changeover.runtime.documents import Location, file_error, read_documents
-from changeover.runtime.sections.capacity import HIGHEST_PRICE
-from changeover.specs.problems import Problems
+from changeover.runtime.config.capacity import HIGHEST_PRICE
+from changeover.specs.validation import Problems
+from changeover.yamlfiles.binding import Binding
+from changeover.yamlfiles.documents import Location, file_error, read_documents
 
 _LOWEST_PRICE = 0.00001
 

@@ -6,13 +6,13 @@ from typing import Literal
 
 from changeover import api
 from changeover.capacity.cloud import Cloud, CloudError
+from changeover.capacity.errors import ErrorLog
 from changeover.capacity.price_file import read_price_file
-from changeover.capacity.troubles import Troubles
 from changeover.internal.v1.capacity_pb2 import PriceFile
-from changeover.runtime.documents import FileError
-from changeover.runtime.service import Environment
-from changeover.specs.records import copy_of
+from changeover.runtime.environment import Environment
+from changeover.specs.predicates import copy_of
 from changeover.specs.units import MINUTE, nanos, timestamp
+from changeover.yamlfiles.documents import FileError
 
 _REFRESHES_TO_MISS = 4  # A quote that has gone unrefreshed this many times counts as missing.
 _RETRY = MINUTE
@@ -22,11 +22,13 @@ _KINDS: tuple[Kind, ...] = ("on_demand", "spot")
 
 
 class Prices:
-    def __init__(self, env: Environment, cloud: Cloud, troubles: Troubles) -> None:
+    """The latest spot and on-demand prices of the types that the groups use."""
+
+    def __init__(self, env: Environment, cloud: Cloud, errors: ErrorLog) -> None:
         self._env = env
         self._config = env.config.capacity.prices
         self._cloud = cloud
-        self._troubles = troubles
+        self._errors = errors
         self._quotes = env.store.load("price", api.InstancePrice)
         self._due: dict[tuple[str, str], int] = {}
         self._turns: dict[str, asyncio.Lock] = {}
@@ -74,7 +76,7 @@ class Prices:
             self._env.store.delete("price", name)
             for kind in _KINDS:
                 self._due.pop((name, kind), None)
-                self._troubles.forget("prices", _subject(name, kind))
+                self._errors.forget("prices", _subject(name, kind))
 
     async def _refresh(self, name: str, kind: Kind) -> None:
         failure, wait = None, self._period(kind)
@@ -88,7 +90,7 @@ class Prices:
             price.MergeFrom(fetched)
             getattr(price, f"{kind}_time").CopyFrom(timestamp(self._env.clock()))
             self._env.store.put("price", name, price)
-        self._troubles.report("prices", failure, _subject(name, kind))
+        self._errors.report("prices", failure, _subject(name, kind))
         self._due[name, kind] = self._env.clock() + wait
 
     async def _fetch(self, name: str, kind: Kind) -> api.InstancePrice:

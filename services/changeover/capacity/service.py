@@ -2,31 +2,46 @@
 
 from changeover.capacity.aws.cloud import AwsCloud
 from changeover.capacity.cloud import Cloud
-from changeover.capacity.evacuation import Evacuations
+from changeover.capacity.errors import ErrorLog
 from changeover.capacity.fleet import Fleet
+from changeover.capacity.group_controller import Shared
 from changeover.capacity.hosts import Hosts
-from changeover.capacity.keeper import Shared
+from changeover.capacity.interruptions import Interruptions
 from changeover.capacity.metrics import Metrics
 from changeover.capacity.notices import Notices
 from changeover.capacity.prices import Prices
 from changeover.capacity.servicer import CapacityServicer
 from changeover.capacity.settings import Settings
-from changeover.capacity.troubles import Troubles
-from changeover.runtime.service import Environment, Service
+from changeover.runtime.auth.roles import OPERATORS
+from changeover.runtime.auth.scopes import harmless
+from changeover.runtime.definition import Service, ServiceDefinition
+from changeover.runtime.environment import Environment
 from changeover.v1.capacity_service_pb2 import DESCRIPTOR
 
 
 def build(env: Environment, cloud: Cloud | None = None) -> Service:
     cloud = cloud or AwsCloud(env.config.capacity, env.clock)
-    settings, troubles, metrics = Settings(env), Troubles(env), Metrics(env.metrics)
-    prices = Prices(env, cloud, troubles)
-    notices = Notices(env, cloud, settings, troubles, metrics)
-    shared = Shared(env, cloud, Hosts(env), settings, prices, notices, troubles, metrics)
+    settings, errors, metrics = Settings(env), ErrorLog(env), Metrics(env.metrics)
+    prices = Prices(env, cloud, errors)
+    notices = Notices(env, cloud, settings, errors, metrics)
+    shared = Shared(env, cloud, Hosts(env), settings, prices, notices, errors, metrics)
     fleet = Fleet(shared)
-    metrics.groups = lambda: [keeper.status for keeper in [*fleet.keepers.values()]]
+    interruptions = Interruptions(shared, fleet.find)
+    metrics.groups = lambda: [controller.status for controller in [*fleet.controllers.values()]]
     return Service(
-        DESCRIPTOR.services_by_name["CapacityService"],
-        CapacityServicer(shared, fleet),
-        [fleet.run, fleet.discover, notices.run, Evacuations(shared, fleet.find).run],
+        {"CapacityService": CapacityServicer(shared, fleet)},
+        [fleet.run, fleet.discover, fleet.trace_notices, notices.run, interruptions.run],
         lambda: True,
+        scope_rules={
+            **harmless("GetSpotSettings", "ListScalingGroups", "GetScalingGroup"),
+            **harmless("ListCloudInstances", "GetCloudInstance", "ListInstancePrices"),
+        },
     )
+
+
+DEFINITION = ServiceDefinition(
+    name="capacity",
+    build=build,
+    own_apis=[DESCRIPTOR.services_by_name["CapacityService"]],
+    grants={"CapacityService": OPERATORS},
+)

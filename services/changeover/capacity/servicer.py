@@ -3,13 +3,13 @@
 from changeover import api
 from changeover.capacity.cloud import CloudError
 from changeover.capacity.fleet import Fleet
-from changeover.capacity.keeper import Keeper, Shared
-from changeover.runtime.dispatch import actor
+from changeover.capacity.group_controller import GroupController, Shared
+from changeover.runtime.config.capacity import check_group_name
 from changeover.runtime.errors import Code, ServiceError, not_found, refused
-from changeover.runtime.paging import page
-from changeover.runtime.sections.capacity import check_group_name
-from changeover.specs.problems import Problems
-from changeover.specs.records import copy_of
+from changeover.runtime.rpc.paging import page
+from changeover.runtime.serving.dispatch import actor
+from changeover.specs.predicates import copy_of
+from changeover.specs.validation import Problems
 
 _MOST_GROUPS_AT_ONCE = 50
 
@@ -21,7 +21,7 @@ class CapacityServicer:
         self._fleet = fleet
 
     async def GetSpotSettings(self, _: api.GetSpotSettingsRequest) -> api.GetSpotSettingsResponse:
-        errors = [f"{work}: {error}" for work, error in self._shared.troubles.others.items()]
+        errors = [f"{work}: {error}" for work, error in self._shared.errors.others.items()]
         return api.GetSpotSettingsResponse(settings=self._settings.described(), errors=errors)
 
     async def UpdateSpotSettings(
@@ -49,8 +49,8 @@ class CapacityServicer:
     async def ListScalingGroups(
         self, request: api.ListScalingGroupsRequest
     ) -> api.ListScalingGroupsResponse:
-        names, token = page(self._fleet.keepers, request)
-        return api.ListScalingGroupsResponse(groups=map(self._group, names), next_page_token=token)
+        groups, token = page(self._fleet.controllers, request, self._group)
+        return api.ListScalingGroupsResponse(groups=groups, next_page_token=token)
 
     async def GetScalingGroup(
         self, request: api.GetScalingGroupRequest
@@ -60,37 +60,40 @@ class CapacityServicer:
     async def ListCloudInstances(
         self, request: api.ListCloudInstancesRequest
     ) -> api.ListCloudInstancesResponse:
-        keepers = [self._keeper(request.group)] if request.group else self._fleet.keepers.values()
-        found = {name: each for keeper in keepers for name, each in keeper.instances.items()}
-        names, token = page(found, request)
-        instances = [found[name] for name in names]
+        controllers = (
+            [self._controller(request.group)] if request.group else self._fleet.controllers.values()
+        )
+        found = {
+            name: each for controller in controllers for name, each in controller.instances.items()
+        }
+        instances, token = page(found, request, found.__getitem__)
         return api.ListCloudInstancesResponse(instances=instances, next_page_token=token)
 
     async def GetCloudInstance(
         self, request: api.GetCloudInstanceRequest
     ) -> api.GetCloudInstanceResponse:
-        for keeper in self._fleet.keepers.values():
-            if request.id in keeper.instances:
-                instance = copy_of(keeper.instances[request.id])
-                instance.samples.extend(keeper.history.instances[request.id].samples)
+        for controller in self._fleet.controllers.values():
+            if request.id in controller.instances:
+                instance = copy_of(controller.instances[request.id])
+                instance.samples.extend(controller.history.instances[request.id].samples)
                 return api.GetCloudInstanceResponse(instance=instance)
         raise not_found("managed instance", request.id)
 
     async def ListInstancePrices(
         self, request: api.ListInstancePricesRequest
     ) -> api.ListInstancePricesResponse:
-        names, token = page(self._shared.prices.needed, request)
-        prices = self._shared.prices.current(names).values()
+        known = self._shared.prices.current(self._shared.prices.needed)
+        prices, token = page(known, request, known.__getitem__)
         return api.ListInstancePricesResponse(prices=prices, next_page_token=token)
 
-    def _keeper(self, name: str) -> Keeper:
-        if name not in self._fleet.keepers:
-            raise not_found("managed group", name, self._fleet.keepers)
-        return self._fleet.keepers[name]
+    def _controller(self, name: str) -> GroupController:
+        if name not in self._fleet.controllers:
+            raise not_found("managed group", name, self._fleet.controllers)
+        return self._fleet.controllers[name]
 
     def _group(self, name: str) -> api.ScalingGroup:
-        group = copy_of(self._keeper(name).status)
-        group.error = self._shared.troubles.of_groups.get(name, "")
+        group = copy_of(self._controller(name).status)
+        group.error = self._shared.errors.of_groups.get(name, "")
         if not self._settings.manages(name):
             group.notes.insert(0, "it was removed, and is being put back as it was")
         return group

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 
 from changeover import api
 from changeover.internal.v1.capacity_pb2 import FleetState
-from changeover.runtime.service import Environment
-from changeover.specs.words import listed
+from changeover.runtime.environment import Environment
+from changeover.specs.text import listed
 
 
 class Settings:
+    """The settings in force."""
+
     def __init__(self, env: Environment) -> None:
         self.listeners: list[Callable[[], None]] = []
         self._env = env

@@ -1,4 +1,7 @@
-"""The HTTP service that the demo deploys. It notes in $JOURNAL when it starts and stops."""
+"""The HTTP service that the demo deploys. It notes in $JOURNAL when it starts and stops.
+
+With $BROKEN set, it fails every request but its health check.
+"""
 
 import os
 import signal
@@ -11,7 +14,8 @@ from pathlib import Path
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         body = os.environ["GREETING"].encode()
-        self.send_response(200)
+        is_broken = "BROKEN" in os.environ and self.path != "/health"
+        self.send_response(500 if is_broken else 200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)

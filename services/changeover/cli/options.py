@@ -1,17 +1,20 @@
 """Options that several commands share."""
 
 import os
+import time
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from changeover.cli.shared_options import CONFIG, CONNECTION, VERBOSE, HasSharedOptions
 from changeover.client import Client, Tls
 from changeover.internal.v1.config_pb2 import Config
-from changeover.runtime.config import read_config
-from changeover.specs.problems import MAX_DURATION
+from changeover.runtime.config.loading import read_config
 from changeover.specs.units import SECOND, parse_duration
+from changeover.specs.validation import MAX_DURATION
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -35,70 +38,61 @@ class _Duration(click.ParamType[int]):
 DURATION = _Duration()
 
 
-def _shared(*names: str, **settings: Any) -> click.Option:
-    """Accepted before or after the command's name."""
-
-    def remember(context: click.Context, option: click.Parameter, value: object) -> None:
-        if value:
-            context.meta[str(option.name)] = value
-
-    return click.Option(names, expose_value=False, callback=remember, **settings)
-
-
-_VERBOSE = _shared("-v", "--verbose", is_flag=True, help="Say more.")
-_CONFIG = _shared("--config", type=FILE, help="The deployment's config file.")
-_CONNECTION = [
-    _shared(
-        "--address",
-        metavar="HOST:PORT",
-        help="The first of a remote deployment's ports. Commas separate replicas.",
-    ),
-    _shared("--token-file", type=FILE, help="A file that holds its token."),
-    _shared("--tls-ca-file", type=FILE, help="Use TLS, and trust this authority."),
-    _shared("--tls-certificate-file", type=FILE, help="Yours, where TLS is mutual."),
-    _shared("--tls-key-file", type=FILE, help="Its key."),
-    _CONFIG,
-]
+def parse_time(text: str, option: str) -> int:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        moment = None
+    if moment is None or moment.tzinfo is None:
+        expected = "expected a time with its zone, such as 2030-01-31T02:00Z"
+        raise click.BadParameter(expected, param_hint=option)
+    return int(moment.timestamp()) * SECOND
 
 
-class Group(click.Group):
-    def __init__(self, *arguments: Any, **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
-        self.params += [*_CONNECTION, _VERBOSE]
+class Group(HasSharedOptions, click.Group):
+    """A command that has others under it."""
+
+    shared_options = (*CONNECTION, VERBOSE)
 
 
-class LocalCommand(click.Command):
-    """One that calls no service."""
+class LocalCommand(HasSharedOptions):
+    """A command that calls no service."""
 
-    def __init__(self, *arguments: Any, **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
-        self.params.append(_VERBOSE)
+    shared_options = (VERBOSE,)
 
 
-class ConfiguredCommand(LocalCommand):
-    def __init__(self, *arguments: Any, **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
-        self.params.append(_CONFIG)
+class ConfiguredCommand(HasSharedOptions):
+    """A command that calls no service, but reads the deployment's config."""
+
+    shared_options = (VERBOSE, CONFIG)
 
 
-class RemoteCommand(click.Command):
-    def __init__(self, *arguments: Any, **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
-        self.params += [*_CONNECTION, _VERBOSE]
+class RemoteCommand(HasSharedOptions):
+    """A command that calls the services."""
+
+    shared_options = (*CONNECTION, VERBOSE)
 
 
 def shared(name: str) -> Any:
     return click.get_current_context().meta.get(name)
 
 
+def config_file() -> Path | None:
+    named = shared("config") or os.environ.get("CHANGEOVER_CONFIG")
+    return Path(named) if named else None
+
+
 def written_config() -> Config:
     """With no defaults filled in yet."""
-    named = shared("config") or os.environ.get("CHANGEOVER_CONFIG")
-    return read_config(Path(named) if named else None)
+    return read_config(config_file())
+
+
+def client_tls() -> Tls:
+    return Tls(*(str(shared(f"tls_{part}_file") or "") for part in ("ca", "certificate", "key")))
 
 
 def connect() -> Client:
-    tls = Tls(*(str(shared(f"tls_{part}_file") or "") for part in ("ca", "certificate", "key")))
+    tls = client_tls()
     client = Client.from_environment(shared("address"), shared("config"), shared("token_file"), tls)
     return click.get_current_context().with_resource(client)
 
@@ -107,15 +101,36 @@ def json_option(command: F) -> F:
     return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
 
 
-def wait_options(command: F) -> F:
+def timeout_option(command: F) -> F:
     def in_seconds(_: click.Context, __: click.Parameter, length: int | None) -> float | None:
         return None if length is None else length / SECOND
 
-    wait = click.option("--wait", is_flag=True, help="Show progress until it is done.")
-    timeout = click.option(
+    return click.option(
         "--timeout",
         type=DURATION,
         callback=in_seconds,
         help="Wait, but only this long. It ends the waiting, not the work.",
-    )
-    return wait(timeout(json_option(command)))
+    )(command)
+
+
+def wait_options(command: F) -> F:
+    wait = click.option("--wait", is_flag=True, help="Show progress until it is done.")
+    return wait(timeout_option(json_option(command)))
+
+
+def secrets_option(command: F) -> F:
+    text = "Show the values of variables and other secrets, if your token may."
+    return click.option("--show-secrets", is_flag=True, help=text)(command)
+
+
+def since_option(command: F) -> F:
+    def as_time(_: click.Context, __: click.Parameter, text: str | None) -> int:
+        if text is None:
+            return 0
+        try:
+            return max(time.time_ns() - parse_duration(text), 1)
+        except ValueError:
+            return parse_time(text, "--since")
+
+    text = "Only from then on: 2030-01-31T02:00Z, or 2h ago as 2h."
+    return click.option("--since", metavar="TIME", callback=as_time, help=text)(command)

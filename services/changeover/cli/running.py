@@ -16,11 +16,11 @@ from changeover.cli.options import (
 )
 from changeover.cli.output import say, say_json
 from changeover.internal.v1.config_pb2 import ClusterConfig
-from changeover.runtime.config import complete_config, replicas_of
-from changeover.runtime.home import Home, read_token
+from changeover.runtime.config.home import Home, read_token
+from changeover.runtime.config.loading import complete_config, replicas_of
 from changeover.runtime.wire import DEFAULT_PORT, SERVICES
-from changeover.specs.problems import Problems
-from changeover.specs.words import counted, enum_words
+from changeover.specs.text import counted, enum_words
+from changeover.specs.validation import Problems
 
 _DRIVERS = {
     name: number for number, name in enum_words(ClusterConfig.Driver.DESCRIPTOR).items() if number
@@ -64,7 +64,9 @@ def up(driver: str | None, hosts: int | None, port: int | None, allow_plaintext:
 @click.option("--supervised", is_flag=True, hidden=True)
 def serve(name: str, replica: int | None, allow_plaintext: bool, supervised: bool) -> None:
     """Run one service."""
-    from changeover.runtime import server  # Slow to import, and of no use to other commands.
+    from changeover.runtime.serving import (
+        server,  # Slow to import, and of no use to other commands.
+    )
 
     config = written_config()
     complete_config(config, Problems())
@@ -73,11 +75,9 @@ def serve(name: str, replica: int | None, allow_plaintext: bool, supervised: boo
         raise click.UsageError(
             f"the config gives {name} {counted(count, 'replica')}; pick one with --replica"
         )
-    build = importlib.import_module(f"changeover.{name}.service").build
     server.serve(
-        name,
+        importlib.import_module(f"changeover.{name}.service").DEFINITION,
         replica or 1,
-        build,
         config,
         Home.from_environment(),
         allow_plaintext=allow_plaintext,
@@ -111,6 +111,3 @@ def token(as_json: bool) -> None:
 def protoset() -> None:
     """Print the path of the API's descriptor set, which has its comments, for grpcurl."""
     say(str(resources.files("changeover.v1") / "api.protoset"))
-
-
-COMMANDS = [up, serve, down, token, protoset]

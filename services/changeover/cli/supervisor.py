@@ -17,24 +17,27 @@ from pathlib import Path
 from changeover.cli.output import say
 from changeover.client import Client
 from changeover.internal.v1.config_pb2 import Config
-from changeover.runtime.config import (
+from changeover.runtime.auth.credentials import Credentials
+from changeover.runtime.config.home import Home, Registration, SetupError, process_name
+from changeover.runtime.config.loading import (
     METRICS_PORT_OFFSET,
     addresses_of,
     config_text,
     replicas_of,
     service_config,
 )
-from changeover.runtime.credentials import Credentials
-from changeover.runtime.home import Home, Registration, SetupError, process_name
-from changeover.runtime.tls import Tls, check_exposure, is_loopback
+from changeover.runtime.config.tls import Tls, check_exposure, https_context, is_loopback
 from changeover.runtime.wire import DEFAULT_PORT, SERVICES
 from changeover.specs.addresses import split_address
+from changeover.web import on_demand
+from changeover.web.listener import PORT_OFFSET, listen
 
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 10
 _LONGEST_RESTART_WAIT = 10
 _MAX_LOG_BYTES = 16 * 2**20
-_SPARE_PORTS = range(10_000, 17_000, 10)  # Clear of tasks' ports and of outgoing connections.
+# Clear of tasks' ports, of outgoing connections, and of the ports that each other's metrics take.
+_SPARE_PORTS = [port for port in range(10_000, 17_000, 10) if port // METRICS_PORT_OFFSET % 2 == 0]
 
 
 def assign_ports(config: Config, first: int | None) -> None:
@@ -45,7 +48,8 @@ def assign_ports(config: Config, first: int | None) -> None:
 
     while first == 0:
         trial = random.choice(_SPARE_PORTS)
-        first = trial if all(_can_listen(f"127.0.0.1:{port}") for port in ports(trial)) else 0
+        if _claim(trial) and all(_can_listen(f"127.0.0.1:{port}") for port in ports(trial)):
+            first = trial
     for name, port in zip(SERVICES, ports(first or DEFAULT_PORT), strict=True):
         service = service_config(config, name)
         if service.replicas or (first is None and service.address):
@@ -58,6 +62,20 @@ def assign_ports(config: Config, first: int | None) -> None:
         while not service.metrics and not _can_listen(f"127.0.0.1:{metrics}"):
             metrics = random.choice(_SPARE_PORTS) + len(SERVICES) + SERVICES.index(name)
         service.metrics = service.metrics or f"127.0.0.1:{metrics}"
+
+
+def _claim(first_port: int) -> bool:
+    """Keeps any other `up` off these ports while this one lives.
+
+    They look free until the services have started, and again whenever one is being restarted.
+    """
+    with socket.socket(socket.AF_UNIX) as claim:
+        try:
+            claim.bind(f"\0changeover-ports-{first_port}")
+        except OSError:
+            return False
+        claim.detach()
+    return True
 
 
 class _Child:
@@ -114,6 +132,8 @@ class _Child:
 
 
 class Supervisor:
+    """Starts each service as a child process, and starts it again if it dies."""
+
     def __init__(
         self, config: Config, home: Home, logs_to_terminal: bool, allow_plaintext: bool
     ) -> None:
@@ -124,6 +144,7 @@ class Supervisor:
             for name in SERVICES
             for number, replica in enumerate(replicas_of(config, name), 1)
         }
+        self._addresses = {name: addresses_of(config, name) for name in SERVICES}
         self._home = home
         self._logs_to_terminal = logs_to_terminal
         self._stopping = threading.Event()
@@ -145,7 +166,8 @@ class Supervisor:
                 log = None if self._logs_to_terminal else home.folder("logs") / f"{name}.log"
                 children.append(_Child(name, [service, f"--replica={replica}", *flags], home, log))
                 cleanup.callback(children[-1].stop)
-            self._wait_until_serving(children)
+            if self._wait_until_serving(children):
+                self._announce(self._serve_page(cleanup))
             while not self._stopping.wait(4 * _POLL_SECONDS):
                 for child in children:
                     child.keep_running()
@@ -161,9 +183,8 @@ class Supervisor:
             if not _can_listen(address := replica.listen):
                 raise SetupError(f"cannot listen on {address}; is it in use? --port picks others")
 
-    def _wait_until_serving(self, children: list[_Child]) -> None:
-        addresses = {name: addresses_of(self._config, name) for name in SERVICES}
-        with Client(addresses, token="", tls=Tls.of(self._config)) as client:
+    def _wait_until_serving(self, children: list[_Child]) -> bool:
+        with Client(self._addresses, token="", tls=Tls.of(self._config)) as client:
             while any(client.health(name) != "serving" for name in SERVICES):
                 for child in children:
                     if child.process.poll() is not None:
@@ -171,11 +192,25 @@ class Supervisor:
                             f"the {child.name} service did not start: {child.last_words()}"
                         )
                 if self._stopping.wait(_POLL_SECONDS):
-                    return
+                    return False
+        return True
+
+    def _serve_page(self, cleanup: contextlib.ExitStack) -> str:
+        """Beside the first service, and as open as that is. Returns its URL."""
+        first, tls = self._replicas[SERVICES[0], 1], Tls.of(self._config)
+        host, port = split_address(first.listen)
+        https = https_context(self._config.tls) if tls else None
+        names = [split_address(first.address)[0]]
+        listener = listen(f"{host}:{port + PORT_OFFSET}", https, names, or_any_port=True)
+        cleanup.enter_context(on_demand.serving(listener, self._addresses, tls))
+        return listener.url
+
+    def _announce(self, page: str) -> None:
         for (name, _), replica in self._replicas.items():
             is_secure = self._config.HasField("tls") and not is_loopback(replica.metrics)
             metrics = f"{'https' if is_secure else 'http'}://{replica.metrics}/metrics"
             say(f"{name:9}{replica.address}  metrics {metrics}")
+        say(f"{'web':9}{page}")
         say(f"changeover is ready; its state, token and logs are in {self._home.path}")
 
 

@@ -10,7 +10,8 @@ with Client.from_environment() as client:
 
 from changeover.client.client import Client
 from changeover.client.waiting import NotDoneError
+from changeover.runtime.config.home import SetupError
+from changeover.runtime.config.tls import Tls
 from changeover.runtime.errors import Code, ServiceError
-from changeover.runtime.tls import Tls
 
-__all__ = ["Client", "Code", "NotDoneError", "ServiceError", "Tls"]
+__all__ = ["Client", "Code", "NotDoneError", "ServiceError", "SetupError", "Tls"]

@@ -12,9 +12,9 @@ import grpc
 from grpc_health.v1 import health_pb2
 
 from changeover.runtime.errors import Code, ServiceError
-from changeover.runtime.route import Route
+from changeover.runtime.rpc.route import Attempts, Route
 from changeover.runtime.wire import Metadata
-from changeover.specs.records import copy_of
+from changeover.specs.predicates import copy_of
 
 _HEALTH = "/grpc.health.v1.Health/Check"
 _FIRST_WAIT = 0.05
@@ -23,11 +23,15 @@ _LONGEST_WAIT = 0.5
 
 @dataclass(frozen=True)
 class Patience:
+    """How long the client waits before it gives a call up."""
+
     timeout: float = 60  # For one try of a call, in seconds.
     retry_for: float = 10  # How long a service may stay unavailable.
 
 
 class Backoff:
+    """Spaces out the tries of one call, with waits that grow and are jittered."""
+
     def __init__(self, patience: float) -> None:
         self._give_up_at = time.monotonic() + patience
         self._wait = _FIRST_WAIT
@@ -62,13 +66,10 @@ class ClientChannel:
         method_at = cache(lambda address: self._channel(address).unary_unary(path, **options))
 
         def call_the_leader(request: Any, timeout: float) -> Any:
-            tried = [self._route.address]
+            attempts = Attempts(self._route)
             while True:
-                try:
-                    return method_at(tried[-1])(request, timeout=timeout, metadata=self._metadata)
-                except grpc.RpcError as failure:
-                    error = self._route.translate(tried[-1], failure)
-                tried.append(self._route.next_try(tried, error))
+                with attempts as address:
+                    return method_at(address)(request, timeout=timeout, metadata=self._metadata)
 
         def call(request: Any, timeout: float | None = None) -> Any:
             # Every call is safe to repeat, by its nature or by this id.
@@ -89,22 +90,18 @@ class ClientChannel:
         options.pop("_registered_method", None)
 
         def stream(request: Any, timeout: float | None = None) -> Generator[Any]:
-            tried, has_begun = [self._route.address], False
+            attempts = Attempts(self._route)
             while True:
-                method = self._channel(tried[-1]).unary_stream(path, **options)
-                call = method(request, timeout=timeout, metadata=self._metadata)
-                try:
-                    for message in call:
-                        has_begun = True
-                        yield message
-                    return
-                except grpc.RpcError as failure:
-                    error = self._route.translate(tried[-1], failure)
-                finally:
-                    call.cancel()
-                tried.append(self._route.next_try(tried, error))
-                if has_begun:
-                    raise error
+                with attempts as address:
+                    method = self._channel(address).unary_stream(path, **options)
+                    call = method(request, timeout=timeout, metadata=self._metadata)
+                    try:
+                        for message in call:
+                            attempts.answered()
+                            yield message
+                        return
+                    finally:
+                        call.cancel()
 
         return stream
 

@@ -15,18 +15,24 @@ from changeover import api
 from changeover.client.channel import Backoff, ClientChannel, Patience
 from changeover.client.location import locate
 from changeover.client.waiting import NotDoneError, app_is_done, drains_are_done
+from changeover.runtime.config.tls import Tls
 from changeover.runtime.errors import Code, ServiceError
-from changeover.runtime.paging import MAX_PAGE_SIZE, Request, Response
-from changeover.runtime.route import Route
-from changeover.runtime.tls import Tls
+from changeover.runtime.rpc.paging import MAX_PAGE_SIZE, Request, Response
+from changeover.runtime.rpc.route import Route
 from changeover.runtime.wire import ACTOR_KEY, bearer
 from changeover.v1.access_service_pb2_grpc import AccessServiceStub
+from changeover.v1.alert_service_pb2_grpc import AlertServiceStub
 from changeover.v1.bounce_service_pb2_grpc import BounceServiceStub
 from changeover.v1.capacity_service_pb2_grpc import CapacityServiceStub
 from changeover.v1.cluster_service_pb2_grpc import ClusterServiceStub
 from changeover.v1.event_service_pb2_grpc import EventServiceStub
+from changeover.v1.guard_service_pb2_grpc import GuardServiceStub
+from changeover.v1.maintenance_service_pb2_grpc import MaintenanceServiceStub
 from changeover.v1.offer_service_pb2_grpc import OfferServiceStub
+from changeover.v1.one_off_service_pb2_grpc import OneOffServiceStub
+from changeover.v1.rollout_service_pb2_grpc import RolloutServiceStub
 from changeover.v1.sla_service_pb2_grpc import SlaServiceStub
+from changeover.v1.timeline_service_pb2_grpc import TimelineServiceStub
 
 T = TypeVar("T")
 
@@ -39,7 +45,10 @@ def _connector(route: Route, tls: Tls | None) -> Callable[[str], grpc.Channel]:
 
 
 class Client:
-    """Calls raise ServiceError. One that finds its service unavailable is retried for a while."""
+    """A connection to a deployment's services.
+
+    Calls raise ServiceError. One that finds its service unavailable is retried for a while.
+    """
 
     def __init__(
         self,
@@ -70,6 +79,12 @@ class Client:
         self.offers = OfferServiceStub(channel("offers"))
         self.sla = SlaServiceStub(channel("sla"))
         self.bounce = BounceServiceStub(channel("bounce"))
+        self.rollouts = RolloutServiceStub(channel("bounce"))
+        self.one_offs = OneOffServiceStub(channel("bounce"))
+        self.alerts = AlertServiceStub(channel("bounce"))
+        self.guard = GuardServiceStub(channel("bounce"))
+        self.maintenance = MaintenanceServiceStub(channel("bounce"))
+        self.timelines = TimelineServiceStub(channel("bounce"))
         self.capacity = CapacityServiceStub(channel("capacity"))
         self.events = {name: EventServiceStub(channel(name)) for name in addresses}
 
@@ -171,8 +186,10 @@ class Client:
         seen: dict[str, api.App] = {}
         failures: list[NotDoneError] = []
         fresh = True
+        if not waiting:
+            return
         request = api.WatchAppsRequest(names=waiting)
-        for update in self.follow(self.bounce.WatchApps, request, timeout) if waiting else ():
+        for update in self.follow(self.bounce.WatchApps, request, timeout):
             if update.snapshot and fresh:
                 seen.clear()
             fresh = not update.more
@@ -182,7 +199,9 @@ class Client:
                 seen[app.spec.name] = app
                 if app.spec.name in waiting and app.status.observed_revision == app.revision:
                     on_change(app)
-            for name in list(waiting) if not update.more else ():
+            if update.more:
+                continue
+            for name in list(waiting):
                 try:
                     if app_is_done(waiting[name], seen.get(name)):
                         del waiting[name]
@@ -210,6 +229,7 @@ class Client:
     ) -> None:
         """Until every host is empty. Raises NotDoneError."""
         seen: dict[str, api.Drain] = {}
+        wanted = set(hosts)
         fresh = True
         for update in self.follow(self.bounce.WatchDrains, api.WatchDrainsRequest(), timeout):
             if update.snapshot and fresh:
@@ -219,7 +239,7 @@ class Client:
                 seen.pop(host, None)
             for drain in update.drains:
                 seen[drain.host] = drain
-                if drain.host in hosts:
+                if drain.host in wanted:
                     on_change(drain)
             if not update.more and drains_are_done(hosts, seen):
                 return

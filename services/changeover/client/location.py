@@ -4,15 +4,18 @@ import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from changeover.runtime.config import addresses_of, complete_config, read_config
-from changeover.runtime.home import Home, SetupError, checked_token, read_token
-from changeover.runtime.tls import Tls
+from changeover.internal.v1.config_pb2 import Config
+from changeover.runtime.config.home import Home, SetupError, checked_token, read_token
+from changeover.runtime.config.loading import addresses_of, complete_config, read_config
+from changeover.runtime.config.tls import Tls
 from changeover.runtime.wire import SERVICES, addresses_from
-from changeover.specs.problems import Problems, invalid
+from changeover.specs.validation import Problems, invalid
 
 
 @dataclass(frozen=True)
 class Location:
+    """All that a client needs to reach one deployment."""
+
     addresses: dict[str, str]
     token: str = field(repr=False)
     tls: Tls | None
@@ -25,10 +28,24 @@ def locate(
     tls: Tls | None = None,
 ) -> Location:
     """Each argument falls back on its CHANGEOVER_ variable, and then on CHANGEOVER_HOME."""
-    home = Home.from_environment()
-    address = address or os.environ.get("CHANGEOVER_ADDRESS")
     config_file = config_file or _path_in("CHANGEOVER_CONFIG")
     config = read_config(config_file)
+    addresses, tls = find_services(address, config if config_file else None, tls)
+    if not token_file and (token := os.environ.get("CHANGEOVER_TOKEN")):
+        return Location(addresses, checked_token(token, "CHANGEOVER_TOKEN"), tls)
+    usual = Path(config.token_file or Home.from_environment().token_file)
+    return Location(
+        addresses, read_token(token_file or _path_in("CHANGEOVER_TOKEN_FILE") or usual), tls
+    )
+
+
+def find_services(
+    address: str | None, written: Config | None, tls: Tls | None
+) -> tuple[dict[str, str], Tls | None]:
+    """As `locate`, for a client that needs no token."""
+    home = Home.from_environment()
+    address = address or os.environ.get("CHANGEOVER_ADDRESS")
+    config = read_config(None) if written is None else written
     complete_config(config, Problems())
     addresses, usual_tls = {name: addresses_of(config, name) for name in SERVICES}, Tls.of(config)
     if address:
@@ -36,7 +53,7 @@ def locate(
             addresses = addresses_from(address)
         except ValueError as error:
             raise invalid("address", str(error)) from None
-    elif not config_file:
+    elif written is None:
         if not home.running("up") and not home.running_services():
             raise SetupError(
                 f"changeover is not running on {home.path}; start it with `changeover up`, "
@@ -49,13 +66,7 @@ def locate(
                 addresses[name] = ",".join(each.address for each in found)
             if running and running[0].tls:
                 usual_tls = Tls(**running[0].tls)
-
-    if not token_file and (token := os.environ.get("CHANGEOVER_TOKEN")):
-        token = checked_token(token, "CHANGEOVER_TOKEN")
-    else:
-        token_file = token_file or _path_in("CHANGEOVER_TOKEN_FILE")
-        token = read_token(token_file or Path(config.token_file or home.token_file))
-    return Location(addresses, token, _overridden(usual_tls, tls or Tls("")))
+    return addresses, _overridden(usual_tls, tls or Tls(""))
 
 
 def _overridden(usual: Tls | None, given: Tls) -> Tls | None:

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from changeover import api
-from changeover.specs.records import is_stuck
-
-_GIVEN_UP = {api.Rollout.STATE_FAILED: "failed", api.Rollout.STATE_ABORTED: "was aborted"}
+from changeover.specs.outcomes import change_of, last_change_of, outcome_of
+from changeover.specs.predicates import is_stuck
 
 
 class NotDoneError(Exception):
@@ -18,32 +17,27 @@ class NotDoneError(Exception):
 
 def app_is_done(asked: api.App, app: api.App | None) -> bool:
     """`asked` is the app as a write returned it. Raises NotDoneError if it never will be."""
-    name = asked.spec.name
-    if app is None or app.uid != asked.uid:
-        if asked.deleting:
-            return True
-        raise NotDoneError(f"{name} was deleted")
-    status, rollout = app.status, app.rollout
-    if status.observed_revision < asked.revision:
+    outcome = outcome_of(asked.spec.name, change_of(asked), app)
+    if outcome is None:
         return False
-    finished = (api.Rollout.STATE_ROLLED_FORWARD, api.Rollout.STATE_ROLLED_BACK)
-    is_rolled_out = (
-        rollout.state in finished or app.stable_version == app.version
-    ) and not app.deleting
-    was_given_up = rollout.state in _GIVEN_UP and not is_rolled_out
-    if was_given_up and asked.rollout.state not in _GIVEN_UP and not app.deleting:
-        raise NotDoneError(f"the rollout of {name} {_GIVEN_UP[rollout.state]}: {rollout.reason}")
-    if app.version != asked.version and status.phase != api.AppStatus.PHASE_CHANGING:
-        if rollout.rollback_version == app.version:
-            raise NotDoneError(f"{name} was rolled back to {app.version}: {rollout.reason}")
-        raise NotDoneError(f"{name} was changed again meanwhile, to version {app.version}")
-    if status.phase == api.AppStatus.PHASE_STUCK:
-        # A drain that is stuck does not make a finished deploy a failure.
-        only_drains = status.at_risk and not status.replacing
-        if is_rolled_out and only_drains and status.available >= app.spec.instances:
-            return True
-        raise NotDoneError(f"{name} is blocked, and has no legal step:", status.blockers)
-    return status.phase == api.AppStatus.PHASE_STEADY
+    if app and outcome.kind == api.WaitForAppResponse.OUTCOME_BLOCKED:
+        raise NotDoneError(f"{outcome.message}:", app.status.blockers)
+    if outcome.kind == api.WaitForAppResponse.OUTCOME_FAILED:
+        raise NotDoneError(outcome.message)
+    return True
+
+
+def as_last_asked(app: api.App) -> api.App:
+    """What to wait with, for someone who did not make the app's last change."""
+    change = last_change_of(app)
+    return api.App(
+        spec=app.spec,
+        uid=change.uid,
+        revision=change.revision,
+        version=change.version,
+        deleting=change.deleting,
+        rollout=app.rollout if change.rollout_was_given_up else None,
+    )
 
 
 def drains_are_done(hosts: Sequence[str], drains: dict[str, api.Drain]) -> bool:

@@ -8,7 +8,7 @@ from changeover.specs.units import MILLISECOND
 
 
 class Delays:
-    """Unlike an Agenda it needs no sorting, which counts when every task passes through it."""
+    """Unlike a WorkQueue it needs no sorting, which counts when every task passes through it."""
 
     def __init__(self, clock: Clock, length: int) -> None:
         self._clock = clock

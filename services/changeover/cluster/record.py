@@ -3,47 +3,32 @@
 Every change goes through here, so that the indexes, the store and the watchers stay in step.
 """
 
-from collections import Counter
-from functools import lru_cache
-from typing import NamedTuple
-
-from sortedcontainers import SortedList
+import asyncio
+from collections import deque
+from collections.abc import Iterable
 
 from changeover import api
+from changeover.fastcore import TaskFacts
+from changeover.fastcore.task_record import STANDING, TaskRecord
 from changeover.internal.v1.state_pb2 import HostReservation
-from changeover.runtime.feed import Feed, Part
-from changeover.runtime.service import Environment
-from changeover.specs.records import is_live
-from changeover.specs.resources import Amounts, Room, amounts_of
-from changeover.specs.units import nanos
+from changeover.runtime.environment import Environment
+from changeover.runtime.rpc.watch import Feed
+from changeover.runtime.storage.store import damaged
+from changeover.specs.predicates import copy_of
 
-STANDING = "standing:"  # Followed by the host's name, this is the id of its standing offer.
-
-Key = tuple[str, str]  # What kind of thing changed, and which one.
-Ids = dict[str, None]  # A set that keeps its order, so that a replay is exact.
+# A task's id, or in a snapshot its encoding; or what other kind of thing changed, and which one.
+Key = str | bytes | tuple[str, str]
 
 _NO_SPEC = api.TaskSpec()  # For tasks that someone else launched.
+_TASKS_PER_STEP = 10_000
 
 
-class _Usage(NamedTuple):
-    """What a live task takes of its host, ready for working out the host's offer."""
+class ClusterRecord:
+    """Every cluster's hosts, tasks, offers and reservations, in memory, with their indexes.
 
-    amounts: Amounts
-    ports: tuple[int, ...]
-    reservation_id: str
+    Whoever changes `tasks` must call `publish` before the next await.
+    """
 
-
-@lru_cache(4096)
-def _shared_amounts(used: bytes) -> Amounts:
-    return amounts_of(api.Capacity.FromString(used))
-
-
-@lru_cache(4096)
-def _shared_room(capacity: bytes) -> Room:
-    return Room.of(api.Capacity.FromString(capacity))
-
-
-class Record:
     def __init__(self, env: Environment) -> None:
         self._env = env
         self._store = env.store
@@ -52,27 +37,48 @@ class Record:
 
         self.clusters: dict[str, api.Cluster] = {}
         self.hosts = env.store.load("host", api.Host)
-        self.tasks = env.store.load("task", api.Task)
+        self.tasks = TaskRecord()
+        # Not stored: an engine reports them all whenever it connects.
+        self.workloads: dict[str, api.GuardedWorkload] = {}
         self.engine_offers: dict[str, api.Offer] = {}
         # Ended tasks by when they ended: those that were killed, and the others.
-        self.killed: SortedList[tuple[int, str]] = SortedList()
-        self.failed: SortedList[tuple[int, str]] = SortedList()
-        self.live_by_app: dict[str, Ids] = {}
-        self.live_by_host: dict[str, dict[str, _Usage]] = {}
+        self.killed = deque[tuple[int, str]]()
+        self.failed = deque[tuple[int, str]]()
         self.reservations: dict[str, dict[str, api.Reservation]] = {}
 
+        # Of hosts that are gone, so that one which rejoins, as after reimaging, is still closed.
+        self._absent_maintenance = env.store.load("absent_maintenance", api.Maintenance)
         self._specs = env.store.load("spec", api.TaskSpec)
-        self._spec_users = Counter(f"{task.app}/{task.version}" for task in self.tasks.values())
-        self._standing: dict[str, tuple[api.Offer, Room]] = {}  # Worked out when asked for.
-        self._standing_versions: dict[str, int] = {}
-        unknown = api.Task.HEALTH_UNKNOWN
-        for task in self.tasks.values():
-            task.health = unknown  # Until its engine speaks again.
-            self._index(task)
+        for host in self.hosts.values():
+            self.tasks.set_host(host.name, host.cluster, host.capacity.SerializeToString())
         for stored in env.store.load("reservation", HostReservation).values():
-            self.reservations.setdefault(stored.host, {})[stored.reservation.id] = (
-                stored.reservation
-            )
+            self._hold_reservation(stored.host, stored.reservation)
+
+    async def load_tasks(self) -> None:
+        """In steps, so that the service can say meanwhile that it is alive."""
+        stored = await self._store.load_encoded("task")
+        for start in range(0, len(stored), _TASKS_PER_STEP):
+            try:
+                self.tasks.load(stored[start : start + _TASKS_PER_STEP])
+            except ValueError:
+                raise damaged("task") from None
+            self.publish()
+            await asyncio.sleep(0)
+        self.killed, self.failed = deque(sorted(self.killed)), deque(sorted(self.failed))
+
+    def publish(self) -> None:
+        """Pass what has changed in `tasks` on to the store and the watchers."""
+        changes = self.tasks.take_changes()
+        self._store.put_encoded("task", changes.to_store)
+        self.feed.touch_all([*changes.tasks, *(("offer", each) for each in changes.offers)])
+        for app in changes.endpoints:
+            if feed := self.app_feeds.get(app):
+                feed.touch(None)
+        self.killed += changes.killed
+        self.failed += changes.failed
+        for key in changes.unused_specs:
+            self._specs.pop(key, None)
+            self._store.delete("spec", key)
 
     @property
     def revision(self) -> api.Revision:
@@ -88,115 +94,101 @@ class Record:
         self.hosts[host.name] = host
         self._store.put("host", host.name, host)
         self.feed.touch(("host", host.name))
-        self._room_changed(host.name)
+        self.tasks.set_host(host.name, host.cluster, host.capacity.SerializeToString())
+        self.publish()
 
     def remove_host(self, name: str) -> None:
         for reservation_id in list(self.reservations.get(name, ())):
             self.remove_reservation(name, reservation_id)
-        del self.hosts[name]
+        self.set_absent_maintenance(name, self.hosts.pop(name).maintenance)
         self._store.delete("host", name)
         self.feed.touch(("host", name))
-        self._room_changed(name)
-        del self._standing_versions[name]
+        self.tasks.set_host(name, None, b"")
+        self.publish()
+
+    def set_absent_maintenance(self, name: str, maintenance: api.Maintenance) -> None:
+        if not maintenance.mode:
+            self.take_absent_maintenance(name)
+            return
+        self._absent_maintenance[name] = copy_of(maintenance)
+        self._store.put("absent_maintenance", name, self._absent_maintenance[name])
+
+    def take_absent_maintenance(self, name: str) -> api.Maintenance | None:
+        if name in self._absent_maintenance:
+            self._store.delete("absent_maintenance", name)
+        return self._absent_maintenance.pop(name, None)
 
     def holds_anything(self, host: str) -> bool:
-        return host in self.live_by_host or bool(self.reservations.get(host))
+        return bool(self.tasks.live_on(host) or self.reservations.get(host))
 
     def is_in_use(self, host: api.Host) -> bool:
         """Otherwise its cluster has left the config, and another may have its name."""
         return host.cluster in self.clusters or self.holds_anything(host.name)
 
-    def tasks_on(self, host: str) -> list[api.Task]:
-        return [self.tasks[task_id] for task_id in self.live_by_host.get(host, ())]
-
     # Tasks
 
-    def known_spec(self, app: str, version: str) -> api.TaskSpec | None:
-        return self._specs.get(f"{app}/{version}")
+    def facts_of(self, task_ids: Iterable[str]) -> list[TaskFacts]:
+        """Of those that are on record."""
+        return list(map(TaskFacts, filter(None, map(self.tasks.encoded.get, task_ids))))
 
-    def spec_of(self, task: api.Task) -> api.TaskSpec:
-        return self.known_spec(task.app, task.version) or _NO_SPEC
+    def tasks_on(self, host: str) -> list[TaskFacts]:
+        return self.facts_of(self.tasks.live_on(host))
 
-    def add_task(self, task: api.Task, spec: api.TaskSpec | None) -> None:
-        key = f"{task.app}/{task.version}"
-        self._spec_users[key] += 1
-        if spec is not None and key not in self._specs:
+    def known_spec(self, key: str) -> api.TaskSpec | None:
+        """By `APP/VERSION`."""
+        return self._specs.get(key)
+
+    def encoded_spec(self, key: str) -> bytes:
+        return self._specs.get(key, _NO_SPEC).SerializeToString()
+
+    def spec_of(self, task: api.Task | TaskFacts) -> api.TaskSpec:
+        return self._specs.get(f"{task.app}/{task.version}", _NO_SPEC)
+
+    def keep_spec(self, key: str, spec: api.TaskSpec) -> None:
+        """For as long as some task has that `APP/VERSION`."""
+        if key not in self._specs:
             self._specs[key] = spec
             self._store.put("spec", key, spec)
-        self.tasks[task.id] = task
-        self.task_changed(task)
 
-    def task_changed(self, task: api.Task, store: bool = True) -> None:
-        task_id, host = task.id, task.host
-        if store:
-            self._store.put("task", task_id, task)
-        self.feed.touch(("task", task_id))
-        if self.app_feeds and (feed := self.app_feeds.get(task.app)):
-            feed.touch(None)
-        if is_live(task) != (task_id in self.live_by_host.get(host, ())):
-            self._index(task)
-            self._room_changed(host)
+    # Guarded workloads
 
-    def forget_task(self, task: api.Task) -> None:
-        del self.tasks[task.id]
-        self._store.delete("task", task.id)
-        self.feed.touch(("task", task.id))
-        key = f"{task.app}/{task.version}"
-        self._spec_users[key] -= 1
-        if not self._spec_users[key]:
-            del self._spec_users[key]
-            self._specs.pop(key, None)
-            self._store.delete("spec", key)
+    def put_workload(self, workload: api.GuardedWorkload) -> None:
+        self.workloads[workload.app] = workload
+        self.feed.touch(("workload", workload.app))
 
-    def _index(self, task: api.Task) -> None:
-        task_id, app, host = task.id, task.app, task.host
-        of_app = self.live_by_app.setdefault(app, {})
-        on_host = self.live_by_host.setdefault(host, {})
-        if is_live(task):
-            amounts = _shared_amounts(task.used.SerializeToString())
-            of_app[task_id] = None
-            on_host[task_id] = _Usage(amounts, tuple(task.ports[:]), task.reservation_id)
-            return
-        of_app.pop(task_id, None)
-        on_host.pop(task_id, None)
-        if not of_app:
-            del self.live_by_app[app]
-        if not on_host:
-            del self.live_by_host[host]
-        ended = self.killed if task.end_reason == api.Task.END_REASON_KILLED else self.failed
-        ended.add((nanos(task.end_time), task_id))
+    def remove_workload(self, app: str) -> None:
+        del self.workloads[app]
+        self.feed.touch(("workload", app))
 
     # Offers and reservations
 
-    def offer(self, offer_id: str) -> api.Offer | None:
-        if not offer_id.startswith(STANDING):
-            return self.engine_offers.get(offer_id)
-        host = self.hosts.get(offer_id.removeprefix(STANDING))
-        return None if host is None or host.unreachable else self.standing_offer(host)
+    def host_offering(self, offer_id: str) -> api.Host | None:
+        """None if the offer is gone."""
+        if offer := self.engine_offers.get(offer_id):
+            return self.hosts.get(offer.host)
+        host = self.hosts.get(offer_id[len(STANDING) :]) if offer_id.startswith(STANDING) else None
+        return None if host is None or host.unreachable else host
+
+    def encoded_offer(self, offer_id: str) -> bytes | None:
+        if offer := self.engine_offers.get(offer_id):
+            return offer.SerializeToString()
+        host = self.host_offering(offer_id)
+        return self.encoded_standing_offer(host.name) if host else None
 
     def standing_offer(self, host: api.Host) -> api.Offer:
-        name = host.name
-        if name not in self._standing:
-            idle = dict(self.reservations.get(name, ()))
-            room = _shared_room(host.capacity.SerializeToString()).copy()
-            for reservation in idle.values():
-                room.take(amounts_of(reservation.reserved))
-            for amounts, ports, reservation_id in self.live_by_host.get(name, {}).values():
-                idle.pop(reservation_id, None)
-                room.take(amounts, ports)
-            version = self._env.epoch + self._standing_versions.get(name, 0)
-            offer = api.Offer(
-                id=STANDING + name, host=name, cluster=host.cluster, standing=True, version=version
-            )
-            room.write_to(offer.free)
-            if idle:
-                offer.reservations.extend(idle.values())
-            self._standing[name] = offer, room
-        return self._standing[name][0]
+        return api.Offer.FromString(self.encoded_standing_offer(host.name))
 
-    def room_in(self, offer: api.Offer) -> Room:
-        """Of an offer just looked up. It is the caller's to spend."""
-        return self._standing[offer.host][1].copy() if offer.standing else Room.of(offer.free)
+    def encoded_standing_offer(self, host: str) -> bytes:
+        encoded = self.tasks.standing_offer(host, self._env.epoch)
+        if idle := self.idle_reservations(host):
+            encoded += api.Offer(reservations=idle.values()).SerializeToString()
+        return encoded
+
+    def idle_reservations(self, host: str) -> dict[str, api.Reservation]:
+        if host not in self.reservations:
+            return {}
+        in_use = {task.reservation_id for task in self.tasks_on(host)}
+        return {name: each for name, each in self.reservations[host].items() if name not in in_use}
 
     def put_engine_offer(self, offer: api.Offer) -> None:
         self.engine_offers[offer.id] = offer
@@ -207,60 +199,23 @@ class Record:
             self.feed.touch(("offer", offer_id))
 
     def put_reservation(self, host: str, reservation: api.Reservation) -> None:
-        if self.reservations.setdefault(host, {}).get(reservation.id) != reservation:
-            self.reservations[host][reservation.id] = reservation
+        if self.reservations.get(host, {}).get(reservation.id) != reservation:
+            self._hold_reservation(host, reservation)
             stored = HostReservation(host=host, reservation=reservation)
             self._store.put("reservation", f"{host}/{reservation.id}", stored)
-            self._room_changed(host)
+            self.publish()
 
     def remove_reservation(self, host: str, reservation_id: str) -> None:
-        if self.reservations.get(host, {}).pop(reservation_id, None):
+        if removed := self.reservations.get(host, {}).pop(reservation_id, None):
+            if not self.reservations[host]:
+                del self.reservations[host]
             self._store.delete("reservation", f"{host}/{reservation_id}")
-            self._room_changed(host)
+            self.tasks.reserve(host, removed.reserved.SerializeToString(), -1)
+            self.publish()
 
-    def _room_changed(self, host: str) -> None:
-        self._standing.pop(host, None)
-        self._standing_versions[host] = self._standing_versions.get(host, 0) + 1
-        self.feed.touch(("offer", STANDING + host))
-
-    # Watching
-
-    def keys(self) -> list[Key]:
-        return [
-            *(("cluster", name) for name in self.clusters),
-            *(("host", name) for name in self.hosts),
-            *(("offer", STANDING + name) for name in self.hosts),
-            *(("offer", offer_id) for offer_id in self.engine_offers),
-            *(("task", task_id) for task_id in self.tasks),
-        ]
-
-    def describe(
-        self, wanted: api.WatchClusterRequest, part: Part[Key]
-    ) -> api.WatchClusterResponse:
-        update = api.WatchClusterResponse(
-            revision=self.revision, snapshot=part.snapshot, more=part.more
-        )
-        tasks = []
-        for kind, name in part.keys:
-            if kind == "task":
-                if (task := self.tasks.get(name)) is not None:
-                    tasks.append(task)
-                else:
-                    update.removed_task_ids.append(name)
-            elif kind == "host":
-                if host := self.hosts.get(name):
-                    update.hosts.append(host)
-                else:
-                    update.removed_hosts.append(name)
-            elif kind == "cluster":
-                update.clusters.append(self.clusters[name])
-            elif wanted.standing_offers if name.startswith(STANDING) else wanted.engine_offers:
-                if offer := self.offer(name):
-                    update.offers.append(offer)
-                else:
-                    update.removed_offer_ids.append(name)
-        if wanted.encoded_tasks:
-            update.encoded_tasks.extend([task.SerializeToString() for task in tasks])
-        else:
-            update.tasks.extend(tasks)
-        return update
+    def _hold_reservation(self, host: str, reservation: api.Reservation) -> None:
+        held = self.reservations.setdefault(host, {})
+        self.tasks.reserve(host, reservation.reserved.SerializeToString(), 1)
+        if before := held.get(reservation.id):
+            self.tasks.reserve(host, before.reserved.SerializeToString(), -1)
+        held[reservation.id] = reservation

@@ -1,12 +1,14 @@
 """What the cluster service requires of its callers. A request is taken whole or not at all."""
 
 from changeover import api
-from changeover.cluster.launching import Specs
-from changeover.cluster.record import STANDING, Record
+from changeover.cluster.accept import Specs
+from changeover.cluster.record import ClusterRecord
+from changeover.fastcore.task_record import STANDING
 from changeover.specs.addresses import is_host
 from changeover.specs.clusters import own_ports
-from changeover.specs.problems import Problems
-from changeover.specs.records import copy_of
+from changeover.specs.guarded import guard_record
+from changeover.specs.policies import complete_record
+from changeover.specs.predicates import copy_of
 from changeover.specs.resources import check_capacity
 from changeover.specs.tasks import (
     MAX_INSTANCES,
@@ -14,24 +16,28 @@ from changeover.specs.tasks import (
     check_volumes,
     complete_task_spec,
     port_count,
+    with_defaults,
 )
+from changeover.specs.validation import Problems
 
 _MAX_HOST_NAME = 253
 _MAX_WORKLOADS = 20
 
+_KUBERNETES_ONLY = "is for the kubernetes driver alone"
 
-def checked_specs(request: api.AcceptOffersRequest, record: Record) -> Specs:
-    specs = {}
+
+def checked_specs(request: api.AcceptOffersRequest, record: ClusterRecord) -> Specs:
+    specs, launchable = {}, {}
     with Problems() as problems:
         problems.duration("refuse_for", request.refuse_for)
         for index, given in enumerate(request.specs):
             here = problems.under(f"specs[{index}]")
             here.name("app", given.app)
             here.name("version", given.version)
-            spec = specs[given.app, given.version] = copy_of(given.spec)
-            complete_task_spec(spec, here.under("spec"))
-            known = record.known_spec(given.app, given.version)
-            here.require(known in (None, spec), "version", "already names another spec")
+            known = record.known_spec(f"{given.app}/{given.version}")
+            spec = known if known and known == given.spec else _checked_spec(given, known, here)
+            specs[given.app, given.version] = spec
+            launchable[given.app, given.version] = spec, port_count(spec), bool(spec.volumes)
         for index, acceptance in enumerate(request.acceptances):
             here = problems.under(f"acceptances[{index}]")
             tasks = acceptance.tasks[:]
@@ -42,26 +48,39 @@ def checked_specs(request: api.AcceptOffersRequest, record: Record) -> Specs:
                 check_capacity(reservation.reserved, here.under("reservations.reserved"))
                 check_volumes(reservation.volumes, here.under("reservations"))
             for task in tasks:
-                _check_launch(task, specs.get((task.app, task.version)), here)
+                if needs := launchable.get((task.app, task.version)):
+                    _check_launch(task, *needs, here)
+                else:
+                    here.add("tasks.version", "is not among the specs")
     return specs
 
 
-def _check_launch(task: api.Task, spec: api.TaskSpec | None, problems: Problems) -> None:
+def _checked_spec(
+    given: api.VersionSpec, known: api.TaskSpec | None, problems: Problems
+) -> api.TaskSpec:
+    spec = copy_of(given.spec)
+    complete_task_spec(spec, problems.under("spec"))
+    if known:
+        problems.require(with_defaults(known) == spec, "version", "already names another spec")
+    return known or (copy_of(given.spec) if given.spec_is_complete else spec)
+
+
+def _check_launch(
+    task: api.Task, spec: api.TaskSpec, wanted: int, has_volumes: bool, problems: Problems
+) -> None:
     problems.name("tasks.id", task.id, MAX_TASK_ID)
     problems.between("tasks.slot", task.slot, 0, MAX_INSTANCES)
-    if spec is None:
-        problems.add("tasks.version", "is not among the specs")
-        return
-    ports, wanted = task.ports[:], port_count(spec)
+    ports = task.ports[:]
     # A container may use one number for both TCP and UDP.
     if not (len(set(ports)) == len(ports) == wanted or ports == own_ports(spec)):
         problems.add("tasks.ports", f"must be {wanted} distinct ports")
-    if spec.volumes and not task.reservation_id:
+    if has_volumes and not task.reservation_id:
         problems.add("tasks.reservation_id", "is required")
 
 
-def check_report(report: api.Report, cluster: api.Cluster, record: Record) -> None:
+def check_report(report: api.Report, cluster: api.Cluster, record: ClusterRecord) -> None:
     with Problems("report") as problems:
+        problems.require(not report.HasField("admission"), "admission", _KUBERNETES_ONLY)
         reported = {host.name for host in report.hosts}
 
         def check_known(where: Problems, name: str) -> None:
@@ -71,6 +90,7 @@ def check_report(report: api.Report, cluster: api.Cluster, record: Record) -> No
         for index, host in enumerate(report.hosts):
             here = problems.under(f"hosts[{index}]")
             _check_host(host, here)
+            here.require(not host.volume_affinities, "volume_affinities", _KUBERNETES_ONLY)
             other = record.hosts.get(host.name)
             if other and other.cluster != cluster.name and record.is_in_use(other):
                 here.add("name", f"belongs to cluster {other.cluster}")
@@ -94,6 +114,7 @@ def check_report(report: api.Report, cluster: api.Cluster, record: Record) -> No
             here.enum("state", api.Task.State, status.state, required=True)
             here.enum("health", api.Task.Health, status.health)
             here.enum("end_reason", api.Task.EndReason, status.end_reason)
+            here.time("healthy_time", status.healthy_time)
             _check_address(status.address, here)
             if status.HasField("adoption"):
                 here.name("task_id", status.task_id, MAX_TASK_ID)
@@ -103,6 +124,16 @@ def check_report(report: api.Report, cluster: api.Cluster, record: Record) -> No
                 here.between("adoption.slot", status.adoption.slot, 0, MAX_INSTANCES)
                 check_capacity(status.adoption.used, here.under("adoption.used"))
                 check_known(here.under("adoption"), status.adoption.host)
+        for index, workload in enumerate(report.workloads):
+            _check_workload(workload, problems.under(f"workloads[{index}]"))
+
+
+def _check_workload(workload: api.GuardedWorkload, problems: Problems) -> None:
+    problems.enum("method", api.GuardedWorkload.Method, workload.method, required=True)
+    complete_record(guard_record(workload), problems)
+    for held in workload.held_tasks:
+        problems.time("held_tasks.hold_time", held.hold_time)
+        problems.time("held_tasks.patience_time", held.patience_time)
 
 
 def _check_host(host: api.Host, problems: Problems) -> None:
@@ -132,14 +163,14 @@ def _check_address(address: str, problems: Problems) -> None:
 
 def check_orders(request: api.OrderTasksRequest) -> None:
     with Problems("orders") as problems:
-        for order in request.orders:
-            problems.enum("action", api.TaskOrder.Action, order.action, required=True)
+        for action in {order.action for order in request.orders}:
+            problems.enum("action", api.TaskOrder.Action, action, required=True)
 
 
 def check_marks(request: api.MarkTrafficRequest) -> None:
     with Problems("marks") as problems:
-        for mark in request.marks:
-            problems.enum("routing", api.Task.Routing, mark.routing)
+        for routing in {mark.routing for mark in request.marks}:
+            problems.enum("routing", api.Task.Routing, routing)
 
 
 def check_slots(request: api.RenumberTasksRequest) -> None:
@@ -151,5 +182,7 @@ def check_slots(request: api.RenumberTasksRequest) -> None:
 def check_maintenance(request: api.SetMaintenanceRequest) -> None:
     with Problems() as problems:
         for name, maintenance in request.hosts.items():
+            if request.also_absent_hosts:
+                problems.text("hosts", name, _MAX_HOST_NAME)
             problems.enum(f"hosts[{name}].mode", api.Maintenance.Mode, maintenance.mode)
             problems.time(f"hosts[{name}].start_time", maintenance.start_time)

@@ -1,6 +1,6 @@
-"""The compiled core: two resident structures, updated by changes and asked once per batch.
+"""The compiled core: resident structures, updated by changes and asked once per batch.
 
-Neither is thread-safe. Each belongs to one service's event loop.
+None is thread-safe. Each belongs to one service's event loop.
 """
 
 from changeover.fastcore.offer_book import OfferBook

@@ -1,6 +1,6 @@
 """What goes into and comes out of the compiled core. Times are nanoseconds since the epoch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum
 from typing import Final, NamedTuple
 
@@ -16,6 +16,7 @@ class Flag:
     CONDEMNED: Final = 8  # Its kill has been ordered.
     MARKED: Final = 16  # Named for replacement, or for eviction.
     PROBE_FAILED: Final = 32  # Whether it is draining could not be found out.
+    PERMITTED: Final = 64  # Still in service, but someone else may stop it, so it is unhappy.
 
 
 class Category(IntEnum):
@@ -91,6 +92,8 @@ class Demand(NamedTuple):
     last_resorts: Sequence[str] = ()
     # Hosts that are closed to these tasks, each with the (kind, subject) of its veto.
     barred: Mapping[str, tuple[str, str]] = {}
+    # By attribute: the only values that GROUP_BY counts, since the others can take no task.
+    open_values: Mapping[str, Collection[str]] = {}
 
 
 class Spot(NamedTuple):
@@ -102,3 +105,24 @@ class Outcome(NamedTuple):
     spots: list[Spot]
     # How many hosts each (kind, subject) refused for the first task that did not fit.
     vetoes: dict[tuple[str, str], int]
+
+
+class TaskChanges(NamedTuple):
+    """What has changed in a TaskRecord. A dict with no values is a set that keeps its order."""
+
+    to_store: dict[str, bytes | None]  # By task. None for one that is forgotten.
+    tasks: dict[str, None]
+    offers: dict[str, None]  # The ids of the standing offers whose room has changed.
+    endpoints: dict[str, None]  # By app.
+    # Tasks that have ended, each after the time that it did.
+    killed: list[tuple[int, str]]
+    failed: list[tuple[int, str]]
+    unused_specs: list[str]  # As `APP/VERSION`.
+
+
+class Reported(NamedTuple):
+    """The tasks for which an engine's report calls for something more."""
+
+    evicted: list[str]  # Their eviction has just been requested.
+    to_kill: list[str]  # They were killed while out of reach, and are back.
+    answered: list[str]  # Their start or their end is no longer awaited.

@@ -7,9 +7,9 @@ from typing import Self
 
 from changeover import api
 from changeover.client import Client, Code, ServiceError
-from changeover.load.attendance import Attendance
+from changeover.load.availability import AvailabilityWatch
 from changeover.load.callers import call_all
-from changeover.specs.records import copy_of
+from changeover.specs.predicates import copy_of
 from changeover.specs.units import percent_of
 
 _CALLERS = 8
@@ -57,10 +57,10 @@ class Fleet:
 
     def bounce(self, timeout: float | None = None) -> Bounce:
         size = self._template.instances
-        with Attendance(self._client, self.names) as attendance:
+        with AvailabilityWatch(self._client, self.names) as availability:
             seconds = self.deploy(timeout)
         tasks, floor = size * len(self.names), percent_of(self._template.sla.percentage, size)
-        return Bounce(tasks, seconds, tasks / seconds, floor, attendance.lowest)
+        return Bounce(tasks, seconds, tasks / seconds, floor, availability.lowest)
 
     def _delete(self, name: str) -> None:
         try:

@@ -1,20 +1,20 @@
 """Which slot of which app each of our reservations belongs to."""
 
 from changeover import api
-from changeover.runtime.clock import Agenda
-from changeover.runtime.service import Environment
-from changeover.specs.resources import Room, amounts_with_volumes
-from changeover.specs.units import timestamp
-
-DEPLOYMENT_LABEL = "changeover-deployment"
-CLAIM_LABEL = "changeover-claim"
+from changeover.runtime.environment import Environment
+from changeover.runtime.work_queue import WorkQueue
+from changeover.specs.clusters import amounts_to_reserve
+from changeover.specs.resources import CLAIM_LABEL, DEPLOYMENT_LABEL, Room
+from changeover.specs.units import nanos, timestamp
 
 
 class Claims:
+    """The stored claims. A released one stays until its reservation has been destroyed."""
+
     def __init__(self, env: Environment) -> None:
         self._env = env
         self.by_id = env.store.load("claim", api.Claim)
-        self.to_review = Agenda(env.clock)  # Reservations that cleanup should look at.
+        self.to_review = WorkQueue(env.clock)  # Reservations that cleanup should look at.
         self._held: dict[tuple[str, str], dict[int, api.Claim]] = {}
         for claim in self.by_id.values():
             if claim.HasField("release_time"):
@@ -26,7 +26,7 @@ class Claims:
         """By slot."""
         return self._held.get((app, app_uid), {})
 
-    def create(self, group: api.TaskGroup, slot: int, host: str) -> api.Claim:
+    def create(self, group: api.TaskGroup, slot: int, host: str, cluster: api.Cluster) -> api.Claim:
         name = f"{group.app}.{slot}.{self._env.new_id()}"[-128:].lstrip("._-")
         labels = {DEPLOYMENT_LABEL: self._env.config.offers.reservation_label, CLAIM_LABEL: name}
         claim = self.by_id[name] = api.Claim(
@@ -40,7 +40,7 @@ class Claims:
             reservation=api.Reservation(
                 id=name,
                 labels=labels,
-                reserved=Room(amounts_with_volumes(group.spec)).capacity(),
+                reserved=Room(amounts_to_reserve(cluster, group.spec)).capacity(),
                 volumes=group.spec.volumes,
             ),
             create_time=timestamp(self._env.clock()),
@@ -55,6 +55,13 @@ class Claims:
             claim.confirmed = True
             self._env.store.put("claim", claim.id, claim)
 
+    def follow(self, claim_id: str, host: str) -> None:
+        """Its reservation has been seen on that host. One whose volumes can move goes with them."""
+        claim = self.by_id.get(claim_id)
+        if claim and claim.host != host:
+            claim.host = host
+            self._env.store.put("claim", claim.id, claim)
+
     def release(self, claim: api.Claim) -> None:
         if claim.HasField("release_time"):
             return
@@ -65,6 +72,22 @@ class Claims:
         claim.release_time.CopyFrom(timestamp(self._env.clock()))
         self._env.store.put("claim", claim.id, claim)
         self.to_review.soon(claim.id)
+
+    def restore(self, app: str, app_uid: str, released_after: int) -> list[api.Claim]:
+        """Hold again each free slot's latest claim. Returns those."""
+        released = [
+            claim
+            for claim in self.by_id.values()
+            if (claim.app, claim.app_uid) == (app, app_uid) and claim.confirmed
+            if claim.HasField("release_time") and nanos(claim.release_time) > released_after
+        ]
+        restored = []
+        for claim in sorted(released, key=lambda claim: -nanos(claim.release_time)):
+            if self._held.setdefault((app, app_uid), {}).setdefault(claim.slot, claim) is claim:
+                claim.ClearField("release_time")
+                self._env.store.put("claim", claim.id, claim)
+                restored.append(claim)
+        return restored
 
     def abandon(self, claim_id: str) -> None:
         """The launch that was to make its reservation certainly did not happen."""

@@ -1,7 +1,7 @@
 """Turns decisions into launches, one batch at a time."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from prometheus_client import Counter, Histogram
@@ -9,25 +9,38 @@ from prometheus_client import Counter, Histogram
 from changeover import api
 from changeover.offers import reasons
 from changeover.offers.claims import Claims
-from changeover.offers.engines import Wishes
+from changeover.offers.demand import OfferDemand
+from changeover.offers.patience import Patience
 from changeover.offers.placement import Decision, Occupancies, Pick, Placer, is_on_offer
 from changeover.offers.pool import Pool
+from changeover.offers.quotas import Quotas
+from changeover.offers.unplaced import Unplaced
+from changeover.runtime.environment import Environment
 from changeover.runtime.errors import Code, ServiceError, refused
-from changeover.runtime.service import Environment
-from changeover.specs.problems import invalid
-from changeover.specs.records import copy_of
+from changeover.specs.predicates import copy_of
 from changeover.specs.units import nanos
+from changeover.specs.validation import invalid
 
 _ATTEMPTS = 3  # An offer can vanish between our decision and the cluster service's check.
+_TASKS_PER_CALL = 1500  # The cluster service answers nobody else while it takes one.
+
+_PicksByOffer = dict[str, list[tuple[api.TaskGroup, Pick]]]
 
 
 class Launcher:
-    def __init__(self, env: Environment, pool: Pool, claims: Claims, wishes: Wishes) -> None:
+    """Places tasks, and has the cluster service launch them."""
+
+    def __init__(
+        self, env: Environment, pool: Pool, claims: Claims, offer_demand: OfferDemand
+    ) -> None:
+        self.quotas = Quotas(pool.mirror, claims)
+        self.unplaced = Unplaced(env, pool.mirror)
         self._env = env
         self._pool = pool
         self._mirror = pool.mirror
         self._claims = claims
-        self._wishes = wishes
+        self._offer_demand = offer_demand
+        self._patience = Patience(env)
         self._cluster = env.peers.cluster()
         # A batch begins once the mirror shows the launches of the one before.
         self._turn = asyncio.Lock()
@@ -56,7 +69,9 @@ class Launcher:
             self._mirror,
             self._claims,
             lambda cluster: shelves(cluster).room if on_room else shelves(cluster).held,
+            lambda cluster: shelves(cluster).room,
             occupancy,
+            self.quotas.allowance,
             horizon=self._env.clock() + nanos(self._env.config.offers.maintenance_lead),
             learn_bans=not on_room,
         )
@@ -65,11 +80,10 @@ class Launcher:
         async with self._turn:
             for _ in range(_ATTEMPTS):
                 await self._catch_up()
-                waiting = [self._unlaunched(group) for group in groups]
-                decisions = self.placer(on_room=False).decide(waiting)
-                self._tell_offers_from_room(decisions)
+                decisions = self._decide([self._unlaunched(group) for group in groups])
                 if not (refusals := await self._accept(decisions)):
                     break
+            self.unplaced.note(decisions)
             return [
                 self._placement(group, decision, refusals)
                 for group, decision in zip(groups, decisions, strict=True)
@@ -103,12 +117,11 @@ class Launcher:
                 group,
                 [t for t in group.tasks if not (t.slot in claims and claims[t.slot].confirmed)],
             )
-            [decision] = self.placer(on_room=False).decide([waiting])
-            self._tell_offers_from_room([decision])
+            [decision] = self._decide([waiting])
             if await self._accept([decision], launch=False):
                 decision.blocker = reasons.not_offered(group.app, f"cluster {group.cluster}")
             await self._catch_up()  # Seeing the reservations is what confirms their claims.
-            self._wish(group, decision.blocker)
+            self._note_demand(group, decision.blocker)
             return decision.blocker
 
     async def _catch_up(self) -> None:
@@ -127,54 +140,54 @@ class Launcher:
                 )
         return _with_tasks(group, [t for t in group.tasks if t.id not in self._mirror.tasks])
 
-    def _tell_offers_from_room(self, decisions: list[Decision]) -> None:
-        """Where an engine makes the offers, not fitting those in hand does not mean no room."""
-        engines = [d for d in decisions if len(self._pool.shelves(d.group.cluster).all) > 1]
-        if not any(decision.blocker for decision in engines):
-            return
-        on_room = self.placer(on_room=True).decide([decision.group for decision in engines])
-        for decision, possible in zip(engines, on_room, strict=True):
-            if decision.blocker is None:
-                continue
-            group, vetoes = decision.group, decision.blocker.vetoes
-            if possible.blocker and len(possible.picks) <= len(decision.picks):
-                decision.blocker = possible.blocker
-            else:
-                decision.blocker = reasons.not_offered(group.app, f"cluster {group.cluster}")
-                decision.blocker.vetoes.extend(vetoes)
+    def _decide(self, groups: Sequence[api.TaskGroup]) -> list[Decision]:
+        decisions = self.placer(on_room=False).decide(groups)
+        if on_offers := [d for d in decisions if len(self._pool.shelves(d.group.cluster).all) > 1]:
+            self._patience.amend(on_offers, self.placer(on_room=True))
+        return decisions
 
     async def _accept(self, decisions: list[Decision], launch: bool = True) -> dict[str, str]:
         """Returns the cluster service's refusals, by offer."""
-        request = api.AcceptOffersRequest(refuse_for=self._env.config.offers.refuse_for)
-        acceptances: dict[str, api.Acceptance] = {}
+        by_offer: _PicksByOffer = {}
         for decision in decisions:
-            group = decision.group
-            if decision.picks:
-                request.specs.add(app=group.app, version=group.version, spec=group.spec)
             for pick in decision.picks:
-                if pick.offer.id not in acceptances:
-                    acceptances[pick.offer.id] = request.acceptances.add(offer_id=pick.offer.id)
-                self._add(acceptances[pick.offer.id], group, pick, launch)
-        if not acceptances:
-            return {}
+                by_offer.setdefault(pick.offer.id, []).append((decision.group, pick))
+        refusals: dict[str, str] = {}
+        for some in _in_parts(by_offer):
+            refusals |= await self._accept_part(some, launch)
+        return refusals
+
+    async def _accept_part(self, by_offer: _PicksByOffer, launch: bool) -> dict[str, str]:
+        request = api.AcceptOffersRequest(refuse_for=self._env.config.offers.refuse_for)
+        groups: dict[int, api.TaskGroup] = {}
+        for offer_id, picks in by_offer.items():
+            acceptance = request.acceptances.add(offer_id=offer_id)
+            for group, pick in picks:
+                groups[id(group)] = group
+                self._add(acceptance, group, pick, launch)
+        for group in groups.values():
+            request.specs.add(
+                app=group.app, version=group.version, spec=group.spec, spec_is_complete=True
+            )
         with self._seconds.time():
             await self._env.store.commit()  # A claim is stored before its reservation is made.
             self._written = None
             response = await self._cluster.AcceptOffers(request)
-        self._written = response.revision
-        self._races.inc(len(response.refusals))
-        for offer_id, acceptance in acceptances.items():
-            for reservation in acceptance.reservations:
-                if offer_id in response.refusals:
+        self._written, refusals = response.revision, dict(response.refusals)
+        self._races.inc(len(refusals))
+        for offer_id, acceptance in zip(by_offer, request.acceptances[:], strict=True):
+            if offer_id in refusals:
+                for reservation in acceptance.reservations:
                     self._claims.abandon(reservation.id)
-        return dict(response.refusals)
+        return refusals
 
     def _add(
         self, acceptance: api.Acceptance, group: api.TaskGroup, pick: Pick, launch: bool
     ) -> None:
         claim = pick.claim
         if claim is None and (group.spec.volumes or not launch):
-            claim = self._claims.create(group, pick.task.slot, pick.offer.host)
+            cluster = self._mirror.clusters[group.cluster]
+            claim = self._claims.create(group, pick.task.slot, pick.offer.host, cluster)
         if claim and not is_on_offer(claim, pick.offer):
             acceptance.reservations.append(claim.reservation)
         if launch:
@@ -206,14 +219,27 @@ class Launcher:
         if placement.unplaced_task_ids:
             blocker = blocker or reasons.not_offered(group.app, f"cluster {group.cluster}")
             placement.blocker.CopyFrom(blocker)
-        self._wish(group, blocker)
+        self._note_demand(group, blocker)
         return placement
 
-    def _wish(self, group: api.TaskGroup, blocker: api.Blocker | None) -> None:
+    def _note_demand(self, group: api.TaskGroup, blocker: api.Blocker | None) -> None:
         if blocker and blocker.kind == api.Blocker.KIND_NO_OFFER:
-            self._wishes.add(group.cluster, group.app)
+            self._offer_demand.add(group.cluster, group.app)
         else:
-            self._wishes.drop(group.cluster, group.app)
+            self._offer_demand.drop(group.cluster, group.app)
+
+
+def _in_parts(by_offer: _PicksByOffer) -> Iterator[_PicksByOffer]:
+    """An offer can be accepted only once, so its picks stay together."""
+    part: _PicksByOffer = {}
+    tasks = 0
+    for offer_id, picks in by_offer.items():
+        part[offer_id] = picks
+        if (tasks := tasks + len(picks)) >= _TASKS_PER_CALL:
+            yield part
+            part, tasks = {}, 0
+    if part:
+        yield part
 
 
 def _with_tasks(group: api.TaskGroup, tasks: list[api.NewTask]) -> api.TaskGroup:

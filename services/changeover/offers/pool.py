@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from changeover import api
 from changeover.fastcore import NEVER, OfferBook
 from changeover.internal.v1.config_pb2 import OfferConfig
-from changeover.runtime.clock import Agenda
+from changeover.runtime.environment import Environment
 from changeover.runtime.mirror import Changes, ClusterMirror
-from changeover.runtime.service import Environment
+from changeover.runtime.work_queue import WorkQueue
 from changeover.specs.pods import tolerations_of, untolerated
-from changeover.specs.resources import Room
-from changeover.specs.units import nanos
+from changeover.specs.units import SECOND, nanos
+
+_HOLD_UNWANTED = 2 * SECOND  # Long enough for the next step of a bounce to use it.
 
 _ORDER_KEYS = {
     OfferConfig.ORDER_RANDOM: None,
@@ -31,14 +32,17 @@ class Shelf:
         self.book = OfferBook([_ORDER_KEYS[key] for key in config.order], seed)
         self._seed = seed
         self._choosy: dict[str, api.Host] = {}  # Cordoned or tainted.
+        self._due: set[str] = set()  # For maintenance.
 
     def set_host(self, host: api.Host, mode: int | None = None) -> None:
-        times = [NEVER]
+        # The book prefers the hosts that stay longest, so this puts a run's after all others.
+        times = [NEVER - host.maintenance.in_run]
         if host.HasField("unavailable_time"):
             times.append(nanos(host.unavailable_time))
         if host.maintenance.HasField("start_time"):
             times.append(nanos(host.maintenance.start_time))
         self.book.set_host(host.name, host.attributes, mode or host.maintenance.mode, min(times))
+        (self._due.add if mode or host.maintenance.mode else self._due.discard)(host.name)
         self._choosy.pop(host.name, None)
         if host.cordoned or host.taints:
             self._choosy[host.name] = host
@@ -46,7 +50,11 @@ class Shelf:
     def remove_host(self, name: str) -> None:
         self.offers.pop(name, None)
         self._choosy.pop(name, None)
+        self._due.discard(name)
         self.book.remove_host(name)
+
+    def is_in_service(self, host: str) -> bool:
+        return host in self.offers and host not in self._due
 
     def barred_to(self, spec: api.TaskSpec) -> dict[str, tuple[str, str]]:
         """The hosts that are closed to such tasks, each with its veto."""
@@ -60,11 +68,10 @@ class Shelf:
         return barred
 
     def put(self, offer: api.Offer) -> None:
-        self.offers[offer.host] = offer
-        room = Room.of(offer.free)
+        self.offers[host := offer.host] = offer
         # Drawn again whenever the offer changes, or every app would favour the same few hosts.
         lot = zlib.crc32(f"{offer.id}/{offer.version}".encode(), self._seed) * 2654435761 % 2**32
-        self.book.put_offer(offer.host, lot, room.amounts, room.ports)
+        self.book.put_capacity(host, lot, offer.free.SerializeToString())
 
     def remove(self, offer: api.Offer) -> None:
         if offer.host in self.offers and self.offers[offer.host].id == offer.id:
@@ -85,12 +92,13 @@ class Shelves:
 class Pool:
     def __init__(self, env: Environment, mirror: ClusterMirror) -> None:
         self.mirror = mirror
-        self.expiries = Agenda(env.clock)  # Engine offers, by when they are to go back.
+        self.expiries = WorkQueue(env.clock)  # Engine offers, by when they are to go back.
         self._env = env
         self._config = env.config.offers
         self._seed = env.random.getrandbits(32)
         self._shelves: dict[str, Shelves] = {}
         self._cluster_of_host: dict[str, str] = {}
+        self._in_demand: set[str] = set()  # Clusters.
         mirror.listeners.append(self._follow)
 
     def shelves(self, cluster: str) -> Shelves:
@@ -117,6 +125,15 @@ class Pool:
     def give_back(self, offer: api.Offer) -> None:
         self.shelves(offer.cluster).held.remove(offer)
         self.expiries.soon(offer.id)
+
+    def set_demand(self, cluster: str, is_wanted: bool) -> None:
+        """Nobody else can use an offer that we hold, so it is held only while it may be needed."""
+        if is_wanted == (cluster in self._in_demand):
+            return
+        (self._in_demand.add if is_wanted else self._in_demand.remove)(cluster)
+        for offer in self.shelves(cluster).held.offers.values():
+            self.expiries.cancel(offer.id)
+            self._set_expiry(offer)
 
     @contextlib.contextmanager
     def supposing(self, rooms: Mapping[str, api.Offer], closed: list[api.Host]) -> Iterator[None]:
@@ -150,11 +167,14 @@ class Pool:
                 self._hold(offer)
 
     def _drop_outdated_shelves(self) -> None:
-        """A cluster's config can change only across a restart, so a snapshot refills them."""
+        """A cluster's config can change only across a restart, so its offers come again too."""
         for name, cluster in self.mirror.clusters.items():
             shelves = self._shelves.get(name)
             if shelves and cluster.engine_makes_offers == (shelves.room is shelves.held):
                 del self._shelves[name]
+                for host in self.mirror.hosts.values():
+                    if host.cluster == name:
+                        self._follow_host(host.name)
 
     def _follow_host(self, name: str) -> None:
         host, before = self.mirror.hosts.get(name), self._cluster_of_host.pop(name, None)
@@ -174,6 +194,12 @@ class Pool:
             self.give_back(offer)
             return
         self.shelves(offer.cluster).held.put(offer)
-        if not self._config.hold_forever:
-            jitter = self._env.random.random() * nanos(self._config.hold_jitter)
-            self.expiries.after(offer.id, nanos(self._config.hold) + int(jitter))
+        self._set_expiry(offer)
+
+    def _set_expiry(self, offer: api.Offer) -> None:
+        if self._config.hold_forever or offer.standing:
+            return
+        jitter = self._env.random.random() * nanos(self._config.hold_jitter)
+        self.expiries.after(offer.id, nanos(self._config.hold) + int(jitter))
+        if offer.cluster not in self._in_demand:
+            self.expiries.after(offer.id, _HOLD_UNWANTED)

@@ -8,13 +8,19 @@ from changeover.fastcore import Occupancy, TaskFacts
 from changeover.offers.claims import Claims
 from changeover.offers.placement import Occupancies, Placer
 from changeover.offers.pool import Pool
-from changeover.specs.clusters import amounts_on
-from changeover.specs.records import copy_of, is_draining
-from changeover.specs.resources import Room, amounts_beyond, amounts_of, amounts_with_volumes
+from changeover.offers.quotas import Allowance, Quotas
+from changeover.specs.clusters import (
+    amounts_on,
+    amounts_to_reserve,
+    amounts_unreserved,
+    with_overhead,
+)
+from changeover.specs.predicates import copy_of, is_draining
+from changeover.specs.resources import Room, amounts_of
 
 
 def preview(
-    request: api.PreviewPlacementRequest, placer: Placer, pool: Pool, claims: Claims
+    request: api.PreviewPlacementRequest, placer: Placer, pool: Pool, claims: Claims, quotas: Quotas
 ) -> list[api.GroupPlacement]:
     mirror = pool.mirror
     ended = [task for name in set(request.ended_task_ids) if (task := mirror.live_task(name))]
@@ -27,7 +33,9 @@ def preview(
         for task in gone:
             counts[task.host] = counts[task.host]._replace(live=counts[task.host].live - 1)
         for started in request.started:
-            for placed in started.tasks if started.group.app == group.app else ():
+            if started.group.app != group.app:
+                continue
+            for placed in started.tasks:
                 live, remaining = counts.get(placed.host, (0, 0))
                 stays = started.group.version == group.version
                 counts[placed.host] = Occupancy(live + 1, remaining + stays)
@@ -36,9 +44,18 @@ def preview(
                 counts[host.name] = counts[host.name]._replace(remaining=0)
         return counts
 
+    def allowance(cluster: str) -> Allowance:
+        left = quotas.allowance(cluster, ended)
+        for started in request.started:
+            if started.group.cluster == cluster:
+                left.take_for(started.group, len(started.tasks))
+        return left
+
     rooms = _supposed_rooms(request, ended, pool, claims)
     with pool.supposing(rooms, [host for host in closed if not is_draining(host)]):
-        decisions = replace(placer, occupancy_of=occupancy).decide(request.groups)
+        decisions = replace(placer, occupancy_of=occupancy, allowance_of=allowance).decide(
+            request.groups
+        )
     return [
         api.GroupPlacement(
             placed=[
@@ -73,7 +90,9 @@ def _supposed_rooms(
         return rooms[name]
 
     for task in map(TaskFacts.record, ended):
-        room_on(task.host).give(amounts_of(task.used), task.ports)
+        cluster = pool.mirror.clusters.get(task.cluster, api.Cluster())
+        amounts = with_overhead(cluster, task.app, task.version, amounts_of(task.used))
+        room_on(task.host).give(amounts, task.ports)
         if task.reservation_id in claims.by_id and task.host in offers:
             offers[task.host].reservations.append(claims.by_id[task.reservation_id].reservation)
     for started in request.started:
@@ -83,11 +102,12 @@ def _supposed_rooms(
         for placed in started.tasks:
             claim = held.get(placed.slot)
             amounts = (
-                amounts_beyond(group.spec, claim.reservation)
-                if claim
-                else amounts_with_volumes(group.spec)
+                amounts_unreserved(cluster, group.spec, claim.reservation)
+                if claim and claim.host == placed.host
+                else amounts_on(cluster, amounts_to_reserve(cluster, group.spec))
             )
-            room_on(placed.host).take(amounts_on(cluster, amounts), placed.ports)
+            amounts = with_overhead(cluster, group.app, group.version, amounts)
+            room_on(placed.host).take(amounts, placed.ports)
     for name, offer in offers.items():
         offer.free.CopyFrom(rooms[name].capacity())
     return offers

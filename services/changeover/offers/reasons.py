@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from changeover import api
-from changeover.specs.problems import Violation
-from changeover.specs.words import counted
+from changeover.specs.text import counted
+from changeover.specs.validation import Violation
 
 _PHRASES = {
     "banned": "a ban on the offer refused {hosts}",
@@ -12,6 +14,7 @@ _PHRASES = {
     "maintenance": "maintenance refused {hosts}",
     "cordoned": "a cordon refused {hosts}",
     "taint": "the taint {subject} refused {hosts}",
+    "volume": "the reach of its volume refused {hosts}",
     "constraint": "the constraint [{subject}] refused {hosts}",
     "resource": "lack of {subject} refused {hosts}",
 }
@@ -29,9 +32,31 @@ def no_room(group: api.TaskGroup, tasks: int, vetoes: Mapping[tuple[str, str], i
     return blocker
 
 
+def over_quota(group: api.TaskGroup, tasks: int, quota: api.Quota) -> api.Blocker:
+    message = (
+        f"no room for {counted(tasks, 'task')} of {group.app}: the quota {quota.name} has too "
+        f"little left of {quota.resource}"
+    )
+    veto = api.Veto(kind=api.Veto.KIND_QUOTA, subject=quota.name)
+    return api.Blocker(kind=api.Blocker.KIND_NO_ROOM, app=group.app, message=message, vetoes=[veto])
+
+
 def not_offered(app: str, place: str) -> api.Blocker:
     message = f"{app} is waiting for an offer from {place}"
     return api.Blocker(kind=api.Blocker.KIND_NO_OFFER, app=app, message=message)
+
+
+def room_not_offered(app: str, cluster: api.Cluster) -> api.Blocker:
+    blocker = not_offered(app, f"cluster {cluster.name}")
+    if cluster.driver == "mesos":
+        blocker.message += "; its hosts have room, so if this lasts, check the role's quota"
+    return blocker
+
+
+def better_offers(group: api.TaskGroup, until: Timestamp) -> api.Blocker:
+    blocker = not_offered(group.app, f"cluster {group.cluster} that spreads it better")
+    blocker.until_time.CopyFrom(until)
+    return blocker
 
 
 def misfit(app: str, violation: Violation) -> api.Blocker:

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 
 from changeover import api
 from changeover.offers.claims import Claims
-from changeover.offers.cleanup import Cleanup
-from changeover.offers.engines import Wishes
+from changeover.offers.demand import OfferDemand
 from changeover.offers.launcher import Launcher
-from changeover.offers.placement import group_key
 from changeover.offers.pool import Pool
 from changeover.offers.preview import preview
+from changeover.offers.reservation_cleanup import ReservationCleanup
 from changeover.offers.validation import check_no_repeats, complete_group
-from changeover.runtime.dispatch import actor
+from changeover.runtime.environment import Environment
 from changeover.runtime.errors import not_found
-from changeover.runtime.paging import numbered, page
-from changeover.runtime.service import Environment
-from changeover.specs.problems import Problems
-from changeover.specs.units import timestamp
+from changeover.runtime.rpc.paging import numbered, page
+from changeover.runtime.serving.dispatch import actor
+from changeover.specs.clusters import version_key
+from changeover.specs.units import nanos, timestamp
+from changeover.specs.validation import Problems
 
 
 class OfferServicer:
@@ -25,25 +25,25 @@ class OfferServicer:
         env: Environment,
         pool: Pool,
         claims: Claims,
-        wishes: Wishes,
+        offer_demand: OfferDemand,
         launcher: Launcher,
-        cleanup: Cleanup,
+        cleanup: ReservationCleanup,
     ) -> None:
         self._env = env
         self._pool = pool
         self._mirror = pool.mirror
         self._claims = claims
-        self._wishes = wishes
+        self._offer_demand = offer_demand
         self._launcher = launcher
         self._cleanup = cleanup
 
     async def ListOffers(self, request: api.ListOffersRequest) -> api.ListOffersResponse:
         await self._mirror.reach(self._launcher.revision)
         shelf = self._pool.shelves(self._mirror.cluster_named(request.cluster).name).held
-        group = group_key(request.usable_by.app, request.usable_by.version)
+        group = version_key(request.usable_by.app, request.usable_by.version)
         hosts = shelf.book.hosts_in_order(group)
-        ranks, token = page(map(numbered, range(len(hosts))), request)
-        offers = [self._described(shelf.offers[hosts[int(rank)]]) for rank in ranks]
+        ranks = map(numbered, range(len(hosts)))
+        offers, token = page(ranks, request, lambda n: self._described(shelf.offers[hosts[int(n)]]))
         return api.ListOffersResponse(offers=offers, next_page_token=token)
 
     async def GetOffer(self, request: api.GetOfferRequest) -> api.GetOfferResponse:
@@ -58,13 +58,15 @@ class OfferServicer:
             problems.name("app", request.group.app)
             problems.name("version", request.group.version)
         if offer := self._pool.held(request.offer_id):
-            group = group_key(request.group.app, request.group.version)
+            group = version_key(request.group.app, request.group.version)
             self._pool.shelves(offer.cluster).held.book.ban(offer.host, group)
         return api.BanOfferResponse()
 
     async def RequestOffers(self, request: api.RequestOffersRequest) -> api.RequestOffersResponse:
         await self._mirror.reach(self._launcher.revision)
-        self._wishes.add(self._mirror.cluster_named(request.cluster).name, "a caller's request")
+        self._offer_demand.add(
+            self._mirror.cluster_named(request.cluster).name, "a caller's request"
+        )
         return api.RequestOffersResponse()
 
     async def LaunchOnOffer(self, request: api.LaunchOnOfferRequest) -> api.LaunchOnOfferResponse:
@@ -93,7 +95,7 @@ class OfferServicer:
         self._complete([started.group for started in request.started], "started")
         placer = self._launcher.placer(on_room=True)
         return api.PreviewPlacementResponse(
-            groups=preview(request, placer, self._pool, self._claims)
+            groups=preview(request, placer, self._pool, self._claims, self._launcher.quotas)
         )
 
     async def ReserveSlots(self, request: api.ReserveSlotsRequest) -> api.ReserveSlotsResponse:
@@ -131,12 +133,29 @@ class OfferServicer:
             )
         return api.ReleaseClaimsResponse(claims=released)
 
+    async def RestoreClaims(self, request: api.RestoreClaimsRequest) -> api.RestoreClaimsResponse:
+        with Problems() as problems:
+            problems.name("app", request.app)
+            problems.name("app_uid", request.app_uid)
+        # One whose grace period is over may be being destroyed at this moment.
+        since = self._env.clock() - nanos(self._env.config.offers.reservation_grace)
+        for claim in self._claims.restore(request.app, request.app_uid, since):
+            self._env.events.record(
+                "reservation.restored",
+                f"slot {claim.slot} of {claim.app} holds reservation {claim.id} again",
+                app=claim.app,
+                host=claim.host,
+                actor=actor.get(),
+            )
+        held = self._claims.held_by(request.app, request.app_uid)
+        return api.RestoreClaimsResponse(claims=held.values())
+
     async def ListReservations(
         self, request: api.ListReservationsRequest
     ) -> api.ListReservationsResponse:
         await self._mirror.reach(self._launcher.revision)
-        names, token = page(self._cleanup.names(), request)
-        statuses = filter(None, map(self._cleanup.status, names))
+        found = {n: status for n in self._cleanup.names() if (status := self._cleanup.status(n))}
+        statuses, token = page(found, request, found.__getitem__)
         return api.ListReservationsResponse(reservations=statuses, next_page_token=token)
 
     async def DestroyReservation(

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from changeover import api
 from changeover.runtime.mirror import ClusterMirror
-from changeover.specs.problems import Problems
+from changeover.specs.predicates import copy_of
 from changeover.specs.tasks import MAX_INSTANCES, MAX_TASK_ID, complete_task_spec, version_of
+from changeover.specs.validation import Problems
 
 
 def complete_group(
@@ -13,7 +14,8 @@ def complete_group(
 ) -> None:
     problems.name("app", group.app)
     problems.name("owner", group.owner)
-    complete_task_spec(group.spec, problems.under("spec"))
+    spec = copy_of(group.spec) if group.spec_is_complete else group.spec
+    complete_task_spec(spec, problems.under("spec"))
     if not group.version and not problems.found:
         group.version = version_of(group.spec)
     if group.version:
@@ -25,7 +27,7 @@ def complete_group(
     if not needs_ids:
         slots = {task.slot for task in group.tasks}
         problems.require(len(slots) == len(group.tasks), "tasks", "must not repeat a slot")
-    for index, task in enumerate(group.tasks):
+    for index, task in enumerate(group.tasks[:]):
         problems.between(f"tasks[{index}].slot", task.slot, 0, MAX_INSTANCES)
         if needs_ids:
             problems.name(f"tasks[{index}].id", task.id, MAX_TASK_ID)
@@ -36,7 +38,7 @@ def check_no_repeats(groups: Iterable[api.TaskGroup], problems: Problems) -> Non
     slots: list[tuple[str, str, int]] = []
     specs: dict[tuple[str, str], api.TaskSpec] = {}
     for group in groups:
-        ids += (task.id for task in group.tasks)
+        ids += [task.id for task in group.tasks[:]]
         if group.spec.volumes:
             slots += ((group.app, group.app_uid, task.slot) for task in group.tasks)
         same = specs.setdefault((group.app, group.version), group.spec) == group.spec

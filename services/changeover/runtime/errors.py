@@ -9,8 +9,8 @@ from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from changeover.specs.problems import Violation
-from changeover.specs.words import suggestion
+from changeover.specs.text import suggestion
+from changeover.specs.validation import Violation
 
 Code = grpc.StatusCode
 
@@ -24,7 +24,7 @@ _MOST_VIOLATIONS = 8
 
 
 class ServiceError(Exception):
-    """A failed call. `reason` is a stable name for programs; `message` is for people."""
+    """A failed call. `reason` is for programs, and is in reasons.py; `message` is for people."""
 
     def __init__(
         self,

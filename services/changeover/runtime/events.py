@@ -1,16 +1,16 @@
 """What a service did and why, for people: stored, logged, and served as EventService."""
 
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
 import structlog
 
 from changeover import api
-from changeover.runtime.audit import token_name
+from changeover.runtime.auth.audit import token_name
 from changeover.runtime.clock import Clock
-from changeover.runtime.feed import Feed, Part
-from changeover.runtime.paging import numbered, page
-from changeover.runtime.store import Store
+from changeover.runtime.rpc.paging import numbered, page
+from changeover.runtime.rpc.watch import Feed, Part
+from changeover.runtime.storage.store import Store
 from changeover.specs.units import timestamp
 
 KEPT_EVENTS = 10_000
@@ -19,7 +19,10 @@ _MOST_TASK_IDS = 1000
 
 
 class EventLog:
+    """One service's latest events, and the RPCs of EventService."""
+
     def __init__(self, service: str, clock: Clock, store: Store) -> None:
+        self.listeners: list[Callable[[api.Event], None]] = []
         self._service = service
         self._clock = clock
         self._store = store
@@ -43,7 +46,7 @@ class EventLog:
     ) -> None:
         self._sequence += 1
         key, message = numbered(self._sequence), message[:_LONGEST_MESSAGE]
-        self._events[key] = api.Event(
+        event = self._events[key] = api.Event(
             sequence=self._sequence,
             time=timestamp(self._clock()),
             service=self._service,
@@ -55,7 +58,7 @@ class EventLog:
             actor=actor,
             token_name=token_name.get(),
         )
-        self._store.put("event", key, self._events[key])
+        self._store.put("event", key, event)
         self._feed.touch(key)
         self._by_type[kind].append(key)
         if len(self._events) > KEPT_EVENTS:
@@ -65,10 +68,13 @@ class EventLog:
             self._store.delete("event", expired)
         subjects = {"app": app, "host": host, "actor": actor, "token_name": token_name.get()}
         self._log.info(message, type=kind, **{k: v for k, v in subjects.items() if v})
+        for listener in self.listeners:
+            listener(event)
 
     async def ListEvents(self, request: api.ListEventsRequest) -> api.ListEventsResponse:
-        keys, token = page(self._matching(self._events, request.filter), request)
-        return api.ListEventsResponse(events=[self._events[k] for k in keys], next_page_token=token)
+        keys = self._matching(self._events, request.filter)
+        events, token = page(keys, request, self._events.__getitem__)
+        return api.ListEventsResponse(events=events, next_page_token=token)
 
     def WatchEvents(
         self, request: api.WatchEventsRequest

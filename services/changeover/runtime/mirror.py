@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import cast
 
 from changeover import api
-from changeover.fastcore import TaskFacts, TaskTable
+from changeover.fastcore import TaskFacts
+from changeover.fastcore.task_table import MirroredTasks
+from changeover.runtime.environment import Environment
 from changeover.runtime.errors import Code, ServiceError, not_found
-from changeover.runtime.feed import HEARTBEAT
-from changeover.runtime.service import Environment
-from changeover.specs.records import copy_of, is_draining
-from changeover.specs.units import SECOND
+from changeover.runtime.rpc.watch import SILENCE_SECONDS
+from changeover.specs.predicates import copy_of, is_draining
 
-_SILENCE_SECONDS = 5 * HEARTBEAT / SECOND
 _SNAPSHOT_SECONDS = 60  # A large one is slow to begin, and asking again would only add to that.
 _RECONNECT_SECONDS = 0.1
 _CATCH_UP_SECONDS = 10
@@ -26,45 +26,55 @@ class Changes:
 
     # The watch, or some cluster, has connected or disconnected.
     connection: bool = False
+    admission: bool = False  # What some cluster asks of its tasks.
     hosts: list[str] = field(default_factory=list)
     tasks: list[TaskFacts] = field(default_factory=list)
     offers: list[api.Offer] = field(default_factory=list)
     removed_offers: list[api.Offer] = field(default_factory=list)
+    workloads: list[str] = field(default_factory=list)
+
+    @cached_property
+    def apps(self) -> list[str]:
+        """Those of the tasks, once each."""
+        return list(dict.fromkeys([task.app for task in self.tasks]))
+
+
+# What a service knows of a task beyond the record, as the table's flags. None is for a stranger: a
+# task that only shares its app's name, and so must not be counted with that app.
+FlagsOf = Callable[[TaskFacts], int | None]
 
 
 class ClusterMirror:
-    def __init__(self, env: Environment, request: api.WatchClusterRequest) -> None:
+    """Clusters, hosts, offers and tasks as last seen. Its listeners hear of each change."""
+
+    def __init__(
+        self, env: Environment, request: api.WatchClusterRequest, flags_of: FlagsOf | None = None
+    ) -> None:
         self.connected = False
         self.clusters: dict[str, api.Cluster] = {}
         self.hosts: dict[str, api.Host] = {}
         self.offers: dict[str, api.Offer] = {}
-        self.tasks: dict[str, TaskFacts] = {}  # Recently ended ones too.
-        self.table = TaskTable()
-        # The owner sets these: who hears of changes, and what it knows of a task beyond the record.
+        self.workloads: dict[str, api.GuardedWorkload] = {}
+        self._tasks = MirroredTasks(flags_of)
+        self.tasks = self._tasks.by_id  # Recently ended ones too.
+        self.table = self._tasks.table
+        self.live_task, self.tasks_on = self._tasks.live, self._tasks.live_on
+        self.refresh, self.refresh_app = self._tasks.refresh, self._tasks.refresh_app
         self.listeners: list[Callable[[Changes], None]] = []
-        self.own_flags: Callable[[TaskFacts], int] = lambda _: 0
 
         self._env = env
         self._request = copy_of(request)
-        self._request.encoded_tasks = True
+        self._request.encoded_tasks = self._request.encoded_offers = True
         self._stub = env.peers.cluster()
         self._position = (0, 0)
         self._advanced = asyncio.Event()
-        self._on_host: dict[str, dict[str, None]] = {}
 
     @property
     def revision(self) -> api.Revision:
         return api.Revision(epoch=self._position[0], sequence=self._position[1])
 
-    def live_task(self, task_id: str) -> TaskFacts | None:
-        task = self.tasks.get(task_id)
-        return task if task is not None and task.is_live else None
-
     def tasks_of(self, app: str) -> list[TaskFacts]:
         return list(self.table.tasks(app).values())
-
-    def tasks_on(self, host: str) -> list[TaskFacts]:
-        return [self.tasks[task_id] for task_id in self._on_host.get(host, ())]
 
     def cluster_named(self, name: str) -> api.Cluster:
         """The default cluster if the name is empty."""
@@ -84,11 +94,6 @@ class ClusterMirror:
         else:
             return None
         return api.Blocker(kind=api.Blocker.KIND_DISCONNECTED, message=message)
-
-    def refresh(self, task_id: str) -> None:
-        """Take up a change in `own_flags`."""
-        if task := self.live_task(task_id):
-            self.table.put_task(task, self.own_flags(task))
 
     async def reach(self, revision: api.Revision | None = None) -> None:
         """Wait until the watch is up and has shown this revision."""
@@ -131,74 +136,72 @@ class ClusterMirror:
                 if not part.more:
                     self._apply(parts)
                     parts = []
-                silence.reschedule(asyncio.get_running_loop().time() + _SILENCE_SECONDS)
+                silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
 
     def _apply(self, parts: list[api.WatchClusterResponse]) -> None:
         changes = Changes(connection=not self.connected)
-        encodings = (encoded for part in parts for encoded in part.encoded_tasks)
-        if parts[0].snapshot:
-            # After a reconnection most tasks are as they were, and need not be read again.
-            stale = {task.encoded: task.id for task in self.tasks.values()}
-            tasks = [TaskFacts(encoded) for encoded in encodings if not stale.pop(encoded, None)]
-            parts.insert(0, self._removals_implied_by(parts, stale.values(), tasks))
+        if is_snapshot := parts[0].snapshot:
+            parts.insert(0, self._removals_implied_by(parts))
             self.clusters.clear()
-        else:
-            tasks = list(map(TaskFacts, encodings))
         for part in parts:
             for cluster in part.clusters:
-                self.clusters[cluster.name] = copy_of(cluster)
-                changes.connection = True
+                self._apply_cluster(cluster, changes)
             self._apply_hosts(part, changes)
-            self._remove_tasks(part.removed_task_ids, changes)
+            self._apply_workloads(part, changes)
+            changes.tasks += self._tasks.remove(part.removed_task_ids)
             for offer_id in part.removed_offer_ids:
                 if removed := self.offers.pop(offer_id, None):
                     changes.removed_offers.append(removed)
-            for offer in map(copy_of, part.offers):
+            for offer in map(api.Offer.FromString, part.encoded_offers[:]):
                 self.offers[offer.id] = offer
                 changes.offers.append(offer)
-        self._put_tasks(tasks)
-        changes.tasks += tasks
+        changed = [task for part in parts for task in self._tasks.take(part.encoded_tasks[:])]
+        if is_snapshot:
+            changes.tasks += self._tasks.remove(self._tasks_missing_from(parts))
+        changes.tasks += changed
         self.connected = True
         self._position = (parts[-1].revision.epoch, parts[-1].revision.sequence)
         self._announce(changes)
+
+    def _apply_cluster(self, cluster: api.Cluster, changes: Changes) -> None:
+        known = self.clusters.get(cluster.name)
+        if known and known.admission != cluster.admission:
+            known.admission.CopyFrom(cluster.admission)
+            changes.admission = True
+            if known == cluster:
+                return  # That changes often, and need not wake every app.
+        self.clusters[cluster.name] = copy_of(cluster)
+        changes.connection = True
 
     def _apply_hosts(self, part: api.WatchClusterResponse, changes: Changes) -> None:
         for name in part.removed_hosts:
             self.hosts.pop(name, None)
             self.table.set_host_draining(name, False)
             changes.hosts.append(name)
-        for host in map(copy_of, part.hosts):
-            self.hosts[host.name] = host
+        for host in part.hosts:
+            if host == self.hosts.get(host.name):
+                continue
+            self.hosts[host.name] = copy_of(host)
             self.table.set_host_draining(host.name, is_draining(host))
             changes.hosts.append(host.name)
 
-    def _remove_tasks(self, task_ids: Iterable[str], changes: Changes) -> None:
-        for task_id in task_ids:
-            if (removed := self.tasks.pop(task_id, None)) and removed.is_live:
-                self._unlist(removed)
-                changes.tasks.append(removed)
+    def _apply_workloads(self, part: api.WatchClusterResponse, changes: Changes) -> None:
+        for app in part.removed_workloads:
+            self.workloads.pop(app, None)
+            changes.workloads.append(app)
+        for workload in map(copy_of, part.workloads):
+            self.workloads[workload.app] = workload
+            changes.workloads.append(workload.app)
 
-    def _put_tasks(self, tasks: list[TaskFacts]) -> None:
-        for task in tasks:
-            self.tasks[task.id] = task
-            if task.is_live:
-                self.table.put_task(task, self.own_flags(task))
-                self._on_host.setdefault(task.host, {})[task.id] = None
-            else:
-                self._unlist(task)
-
-    def _unlist(self, task: TaskFacts) -> None:
-        self.table.remove(task.id)
-        neighbours = self._on_host.get(task.host, {})
-        neighbours.pop(task.id, None)
-        if not neighbours:
-            self._on_host.pop(task.host, None)
+    def _tasks_missing_from(self, snapshot: list[api.WatchClusterResponse]) -> list[str]:
+        """Once its tasks have been taken."""
+        if len(self.tasks) == sum(len(part.encoded_tasks) for part in snapshot):
+            return []
+        present = {encoded for part in snapshot for encoded in part.encoded_tasks[:]}
+        return [task.id for task in self.tasks.values() if task.encoded not in present]
 
     def _removals_implied_by(
-        self,
-        snapshot: list[api.WatchClusterResponse],
-        stale_task_ids: Iterable[str],
-        changed_tasks: list[TaskFacts],
+        self, snapshot: list[api.WatchClusterResponse]
     ) -> api.WatchClusterResponse:
         def missing(known: Iterable[str], present: set[str]) -> list[str]:
             return [name for name in known if name not in present]
@@ -208,7 +211,9 @@ class ClusterMirror:
             removed_offer_ids=missing(
                 self.offers, {o.id for part in snapshot for o in part.offers}
             ),
-            removed_task_ids=missing(stale_task_ids, {task.id for task in changed_tasks}),
+            removed_workloads=missing(
+                self.workloads, {w.app for part in snapshot for w in part.workloads}
+            ),
         )
 
     def _announce(self, changes: Changes) -> None:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from changeover import api
 from changeover.fastcore import NEVER, TaskFacts
 from changeover.internal.v1 import state_pb2
+from changeover.runtime.environment import Environment
 from changeover.runtime.mirror import Changes, ClusterMirror
-from changeover.runtime.service import Environment
+from changeover.specs.guarded import GUARD
 from changeover.specs.units import MINUTE, format_time, timestamp
 
 # Fewer than these are no crowd, whatever their share.
@@ -17,6 +18,7 @@ _FEWEST_APPS = 2
 _RECOVERY = 2 * MINUTE
 
 _BAD_HEALTH = (api.Task.HEALTH_SUSPECT, api.Task.HEALTH_FAILING)
+_UNREACHABLE = api.Task.STATE_UNREACHABLE
 _ASKED_FOR_BY_NAME = (api.CAUSE_DELETE, api.CAUSE_REPLACE)
 
 
@@ -30,11 +32,12 @@ class _Census:
     braked_until: int = 0
 
     def count(self, task: TaskFacts, is_live: bool) -> None:
-        if app := self.troubled.pop(task.id, None):
+        if self.troubled and (app := self.troubled.pop(task.id, None)):
             self.troubled_apps[app] -= 1
             if not self.troubled_apps[app]:
                 del self.troubled_apps[app]
-        if not is_live or task.is_withdrawn or not task.was_healthy:
+        # Nothing kills a guarded pod for its health, and thousands would drown out our own tasks.
+        if not is_live or task.is_withdrawn or not task.was_healthy or task.owner == GUARD:
             self.served.discard(task.id)
             return
         self.served.add(task.id)
@@ -51,6 +54,8 @@ class _Census:
 
 
 class Brake:
+    """Spares failing tasks on a cluster for as long as most of its tasks seem to fail."""
+
     def __init__(self, env: Environment, mirror: ClusterMirror) -> None:
         self._env = env
         self._mirror = mirror
@@ -67,7 +72,7 @@ class Brake:
         return sum(census.braked_until > now for census in list(self._censuses.values()))
 
     def objection(
-        self, task: TaskFacts, cause: api.Cause.ValueType, now: int
+        self, task: TaskFacts, cause: api.Cause.ValueType, now: int, is_replaced: bool
     ) -> api.Blocker | None:
         census = self._censuses.get(task.cluster)
         if census is None or census.braked_until <= now or cause in _ASKED_FOR_BY_NAME:
@@ -76,7 +81,7 @@ class Brake:
         if task.id not in (census.served if cause == api.CAUSE_HEALTH else census.troubled):
             return None
         until = min(census.braked_until, self._replaced_at(task))
-        if until <= now:
+        if until <= now or is_replaced:
             return None
         message = (
             f"{len(census.troubled)} of {len(census.served)} tasks on cluster {task.cluster} are "
@@ -124,4 +129,4 @@ class Brake:
 
 
 def _is_troubled(task: TaskFacts) -> bool:
-    return task.health in _BAD_HEALTH or task.state == api.Task.STATE_UNREACHABLE
+    return task.health in _BAD_HEALTH or task.state == _UNREACHABLE

@@ -5,11 +5,12 @@ import json
 from typing import Any
 
 import aiohttp
-from prometheus_client import Counter
 from yarl import URL
 
 from changeover import api
-from changeover.runtime.service import Environment
+from changeover.runtime.environment import Environment
+from changeover.sla.counters import AppCounter
+from changeover.sla.ledger import Ledger
 from changeover.specs.units import MILLISECOND, SECOND, format_duration, nanos
 
 _PARALLEL_QUESTIONS = 10
@@ -47,28 +48,31 @@ def question(
 
 
 class CoordinatorClient:
-    def __init__(self, env: Environment) -> None:
+    """Makes the HTTP calls, and counts their outcomes."""
+
+    def __init__(self, env: Environment, ledger: Ledger) -> None:
         self._clock = env.clock
         self._slots = asyncio.Semaphore(_PARALLEL_QUESTIONS)
-        self._attempts = Counter(
-            "changeover_sla_coordinator_attempts", "Questions put.", ["app"], registry=env.metrics
+        self._attempts = AppCounter(
+            env, ledger, "changeover_sla_coordinator_attempts", "Questions put."
         )
-        self._outcomes = Counter(
+        self._outcomes = AppCounter(
+            env,
+            ledger,
             "changeover_sla_coordinator_outcomes",
             "By outcome: success, user_error, error, malformed or lock_starvation.",
-            ["app", "outcome"],
-            registry=env.metrics,
+            "outcome",
         )
 
     def count_busy(self, app: str) -> None:
-        self._outcomes.labels(app, "lock_starvation").inc()
+        self._outcomes.add(app, "lock_starvation")
 
     async def ask(self, task: api.Task, permit: api.Permit, coordinator: api.Coordinator) -> str:
         """Why not, or nothing if the coordinator approves."""
         async with self._slots:
-            self._attempts.labels(task.app).inc()
+            self._attempts.add(task.app)
             outcome, refusal = await self._exchange(task, permit, coordinator)
-        self._outcomes.labels(task.app, outcome).inc()
+        self._outcomes.add(task.app, outcome)
         return refusal
 
     async def _exchange(

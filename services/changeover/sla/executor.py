@@ -1,25 +1,35 @@
 """Takes granted permits to their end. Each state is stored before the order that it leads to."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from changeover import api
 from changeover.fastcore import TaskFacts
+from changeover.runtime.environment import Environment
 from changeover.runtime.errors import ServiceError
-from changeover.runtime.service import Environment
-from changeover.sla import rules
 from changeover.sla.assessment import Assessment
 from changeover.sla.gate import Gate
 from changeover.sla.ledger import is_granted
-from changeover.specs.units import SECOND, format_duration, format_time, nanos, timestamp
+from changeover.specs.units import (
+    MINUTE,
+    SECOND,
+    format_duration,
+    format_time,
+    nanos,
+    timestamp,
+)
 
+_PERMITS_PER_STEP = 2000
 _RETRY = SECOND // 2
+_BACKSTOP = MINUTE
 
 Action: TypeAlias = api.TaskOrder.Action.ValueType
 
 
 class Executor:
+    """Withdraws, kills and restores tasks, by orders to the cluster service."""
+
     def __init__(self, env: Environment, gate: Gate) -> None:
         self._env = env
         self._gate = gate
@@ -44,38 +54,60 @@ class Executor:
 
     async def run(self) -> None:
         while True:
-            task_ids = await self._gate.permits_to_advance.due()
+            task_ids = await self._gate.permits_to_advance.due(_PERMITS_PER_STEP)
             try:
                 await self.advance(task_ids)
             except ServiceError as error:
                 self._env.log.warning("orders were not delivered", reason=str(error))
-                for task_id in task_ids:
-                    self._gate.permits_to_advance.after(task_id, _RETRY)
 
     async def advance(self, task_ids: Sequence[str]) -> None:
-        """Take each permit one step on, and return once the mirror shows that."""
-        async with self._turn:
-            if not task_ids:
-                return
-            await self._env.store.commit()  # First, since that can take long enough to matter.
-            permits, look = (
-                filter(None, map(self._ledger.permits.get, task_ids)),
-                self._gate.assess(),
-            )
-            steps = [(p, _order(p, action)) for p in permits if (action := self._step(p, look))]
-            if not steps:
-                return
-            await self._env.store.commit()
-            request = api.OrderTasksRequest(orders=[order for _, order in steps])
-            await self._mirror.reach((await self._cluster.OrderTasks(request)).revision)
-            for permit, order in steps:
-                if (
-                    self._ledger.permits.get(permit.task_id) is permit
-                    and permit.sequence == order.sequence
-                ):
-                    self._delivered(permit, order.action)
+        """Take each permit as far as it can go for now, and return once the mirror shows that."""
+        self._gate.permits_to_advance.take(task_ids)
+        try:
+            async with self._turn:
+                if not task_ids:
+                    return
+                await self._env.store.commit()  # First, since that can take long enough to matter.
+                if any(map(_awaits_withdrawal, self._permits(task_ids))):
+                    await self._gate.survey_hosts()
+                if withdrawn := await self._order(task_ids):
+                    self._env.store.require_writable()
+                    await self._order(withdrawn)
+        except BaseException:  # A caller that gives up, too.
+            for task_id in task_ids:
+                self._gate.permits_to_advance.after(task_id, _RETRY)
+            raise
 
-    def _step(self, permit: api.Permit, look: Assessment) -> Action | None:
+    def _permits(self, task_ids: Sequence[str]) -> Iterator[api.Permit]:
+        return filter(None, map(self._ledger.permits.get, task_ids))
+
+    async def _order(self, task_ids: Sequence[str]) -> list[str]:
+        """One step for each. Returns the tasks that it withdrew."""
+        assessment, request, steps = self._gate.assess(), api.OrderTasksRequest(), []
+        for permit in self._permits(task_ids):
+            if action := self._step(permit, assessment):
+                order = _add_order(request, permit, action)
+                if action != api.TaskOrder.ACTION_KILL:
+                    steps.append((permit, order))
+        if not request.orders:
+            return []
+        await self._env.store.commit()
+        await self._mirror.reach((await self._cluster.OrderTasks(request)).revision)
+        now, withdrawn = timestamp(self._env.clock()), []
+        for permit, order in steps:
+            task_id = order.task_id
+            if self._ledger.permits.get(task_id) is not permit or permit.sequence != order.sequence:
+                continue
+            if order.action == api.TaskOrder.ACTION_RESTORE:
+                self._gate.drop(permit)
+                continue
+            permit.state = api.Permit.STATE_WITHDRAWN
+            permit.withdraw_time.CopyFrom(now)
+            self._ledger.put_permit(permit)
+            withdrawn.append(task_id)
+        return withdrawn
+
+    def _step(self, permit: api.Permit, assessment: Assessment) -> Action | None:
         task = self._mirror.live_task(permit.task_id)
         if task is None or not is_granted(permit):
             return None
@@ -86,27 +118,29 @@ class Executor:
             return api.TaskOrder.ACTION_RESTORE
         if permit.state == api.Permit.STATE_GRANTED:
             permit.ClearField("blocker")
-            if blocker := look.second_thoughts(task, permit):
+            if blocker := assessment.objection_to_withdrawal(task, permit):
                 permit.blocker.CopyFrom(blocker)
                 self._gate.permits_to_advance.after(permit.task_id, _RETRY)
                 return None
             return api.TaskOrder.ACTION_WITHDRAW
         if permit.state == api.Permit.STATE_WITHDRAWN:
             permit.ClearField("blocker")
-            if blocker := self._reason_to_wait(permit, task):
+            if blocker := self._reason_to_wait(permit, task, assessment):
                 permit.blocker.CopyFrom(blocker)
+                self._gate.permits_to_advance.after(permit.task_id, _BACKSTOP)
                 return None
             permit.state = api.Permit.STATE_KILLING
             self._ledger.put_permit(permit)
         return None if task.is_condemned else api.TaskOrder.ACTION_KILL
 
-    def _reason_to_wait(self, permit: api.Permit, task: TaskFacts) -> api.Blocker | None:
-        freeze, record = self._ledger.freeze, self._ledger.records.get(permit.app)
+    def _reason_to_wait(
+        self, permit: api.Permit, task: TaskFacts, assessment: Assessment
+    ) -> api.Blocker | None:
         if blocker := self._mirror.disconnection(task.cluster):
             return blocker
-        voluntary = rules.is_voluntary(permit.cause, task.is_free_to_remove)
-        if freeze and voluntary and not permit.HasField("force"):
-            return rules.frozen(freeze)
+        if blocker := assessment.objection_to_kill(permit, task.is_free_to_remove):
+            return blocker
+        record = None if self._ledger.is_stranger(task) else self._ledger.records.get(permit.app)
         # A task that was never healthy was never sent any traffic.
         delay = nanos(record.drain_delay) if record and task.was_healthy else 0
         if (until := nanos(permit.withdraw_time) + delay) <= self._env.clock():
@@ -123,15 +157,6 @@ class Executor:
             until_time=timestamp(until),
         )
 
-    def _delivered(self, permit: api.Permit, action: Action) -> None:
-        if action == api.TaskOrder.ACTION_RESTORE:
-            self._gate.drop(permit)
-        elif action == api.TaskOrder.ACTION_WITHDRAW:
-            permit.state = api.Permit.STATE_WITHDRAWN
-            permit.withdraw_time.CopyFrom(timestamp(self._env.clock()))
-            self._ledger.put_permit(permit)
-            self._gate.permits_to_advance.soon(permit.task_id)
-
     def _watch_for_abandonment(self, permit: api.Permit) -> None:
         patience = nanos(self._env.config.sla.abandoned_after)
         if (due := nanos(permit.grant_time) + patience) > self._env.clock():
@@ -143,10 +168,13 @@ class Executor:
             self._gate.announce("sla.abandoned", what, [permit])
 
 
-def _order(permit: api.Permit, action: Action) -> api.TaskOrder:
-    withdrawal = api.Withdrawal(
-        cause=permit.cause, holder=permit.holder, forced=permit.HasField("force")
-    )
-    return api.TaskOrder(
-        task_id=permit.task_id, action=action, sequence=permit.sequence, withdrawal=withdrawal
-    )
+def _awaits_withdrawal(permit: api.Permit) -> bool:
+    return permit.kill and permit.state == api.Permit.STATE_GRANTED and not permit.HasField("force")
+
+
+def _add_order(request: api.OrderTasksRequest, permit: api.Permit, action: Action) -> api.TaskOrder:
+    order = request.orders.add(task_id=permit.task_id, action=action, sequence=permit.sequence)
+    withdrawal = order.withdrawal
+    withdrawal.cause, withdrawal.holder = permit.cause, permit.holder
+    withdrawal.forced = permit.HasField("force")
+    return order

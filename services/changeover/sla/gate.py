@@ -2,82 +2,96 @@
 
 from collections.abc import Sequence
 
-from prometheus_client import Counter
-
 from changeover import api
-from changeover.fastcore import Flag, TaskFacts
-from changeover.runtime.clock import Agenda
+from changeover.runtime.environment import Environment
 from changeover.runtime.mirror import Changes, ClusterMirror
-from changeover.runtime.service import Environment
-from changeover.sla.assessment import Assessment
+from changeover.runtime.work_queue import WorkQueue
+from changeover.sla.assessment import Assessment, Removal
 from changeover.sla.brake import Brake
-from changeover.sla.ledger import Ledger, is_granted
-from changeover.specs.units import timestamp
-from changeover.specs.words import counted, listed, word
+from changeover.sla.budgets import BudgetIndex
+from changeover.sla.counters import AppCounter
+from changeover.sla.ledger import Ledger
+from changeover.specs.clusters import takes_surveys
+from changeover.specs.text import counted, listed, word
+from changeover.specs.units import MILLISECOND, set_time
+
+_SURVEY_LASTS = 100 * MILLISECOND  # So that a grant and its withdrawal share one.
 
 
 class Gate:
+    """Grants and drops permits, and wakes the loops whose work that changes."""
+
     def __init__(self, env: Environment, ledger: Ledger, mirror: ClusterMirror) -> None:
         self.ledger = ledger
         self.mirror = mirror
         self.brake = Brake(env, mirror)
-        self.apps_to_review = Agenda(env.clock)  # Their waiting kills may pass now.
-        self.permits_to_advance = Agenda(env.clock)
+        self.apps_to_review = WorkQueue(env.clock)  # Their waiting kills may pass now.
+        self.budgets_to_review = WorkQueue(env.clock)  # So may those that they hold up.
+        self.permits_to_advance = WorkQueue(env.clock)
         self._env = env
+        self._budgets = BudgetIndex(ledger, mirror.table)
+        self._cluster = env.peers.cluster()
+        self._surveyed_at = 0
         self._health_kills: dict[str, list[int]] = {}
-        self._granted = Counter(
-            "changeover_sla_permits_granted", "Permits granted.", ["app"], registry=env.metrics
+        self._granted = AppCounter(
+            env, ledger, "changeover_sla_permits_granted", "Permits granted."
         )
-        mirror.own_flags = self._flags_of
         mirror.listeners.append(self._follow)
 
-    def assess(self) -> Assessment:
+    def assess(self, after: int = 0, calendar_time: int = 0) -> Assessment:
         config, now = self._env.config.sla, self._env.clock()
-        return Assessment(self.ledger, self.mirror, self.brake, config, self._health_kills, now)
+        parts = self.ledger, self.mirror, self.brake, self._budgets, config, self._health_kills
+        return Assessment(*parts, now, after, calendar_time or now)
 
-    def coordinator_for(self, task: TaskFacts, permit: api.Permit) -> api.Coordinator | None:
-        record = self.ledger.records.get(task.app)
-        if record is None or permit.HasField("force") or task.state != api.Task.STATE_RUNNING:
-            return None
-        return record.policy.coordinator if record.policy.HasField("coordinator") else None
+    async def survey_hosts(self) -> None:
+        """Some engines go on calling a dead host's tasks healthy until they are asked."""
+        is_fresh = self._env.clock() < self._surveyed_at + _SURVEY_LASTS
+        if not is_fresh and any(map(takes_surveys, self.mirror.clusters.values())):
+            response = await self._cluster.SurveyHosts(api.SurveyHostsRequest())
+            await self.mirror.reach(response.revision)
+            self._surveyed_at = self._env.clock()
 
-    def objection(
-        self, look: Assessment, task: TaskFacts, permit: api.Permit
-    ) -> api.Blocker | None:
-        if permit.HasField("force"):
-            return self.mirror.disconnection(task.cluster)
-        return look.objection(task, permit.cause)
-
-    def grant(self, look: Assessment, task: TaskFacts, permit: api.Permit) -> None:
-        if app := look.standing(task.app):
-            candidate = look.candidate(task, permit.cause, app)
-            look.spend(candidate, app)
-            self.ledger.set_open_zone(task.app, app.open_zone, app.spent_in_zone)
-            if candidate.failing:
-                self._health_kills[task.app] = list(app.health_kills_until)
+    def grant(self, assessment: Assessment, removal: Removal) -> None:
+        permit, app = removal.permit, removal.app
+        task_id, name = permit.task_id, permit.app
+        assessment.spend(removal)
+        if app:
+            self.ledger.set_open_zone(name, app.open_zone, app.spent_in_zone)
+            if removal.candidate.failing:
+                self._health_kills[name] = list(app.health_kills_until)
         permit.state = api.Permit.STATE_GRANTED
         permit.sequence = self.ledger.next_sequence()
-        permit.grant_time.CopyFrom(timestamp(look.now))
+        set_time(permit.grant_time, assessment.now)
         permit.ClearField("blocker")
         self.ledger.put_permit(permit)
-        self.mirror.refresh(task.id)
-        self.permits_to_advance.soon(task.id)
-        self._granted.labels(task.app).inc()
+        self.mirror.refresh(task_id)
+        self._budgets.app_changed(name)
+        self.permits_to_advance.soon(task_id)
+        self._granted.add(name)
 
     def drop(self, permit: api.Permit) -> None:
-        self.ledger.drop_permit(permit)
-        self.mirror.refresh(permit.task_id)
-        self.permits_to_advance.cancel(permit.task_id)
+        self._forget(permit)
         self.review_around(permit.app)
+
+    def _forget(self, permit: api.Permit) -> None:
+        self.ledger.drop_permit(permit)
+        self.mirror.refresh(task_id := permit.task_id)
+        self.permits_to_advance.cancel(task_id)
 
     def review_around(self, app: str) -> None:
         """Something that the app's removals, or those of apps that share its budgets, depend on."""
+        self._budgets.app_changed(app)
         self.apps_to_review.soon(app)
         for budget in self.ledger.budgets_of(app):
-            for member in budget.apps:
-                self.apps_to_review.soon(member)
+            self.budgets_to_review.soon(budget.name)
+
+    def record_changed(self, app: str) -> None:
+        self.review_around(app)
+        for permit in self.ledger.granted(app):
+            self.permits_to_advance.soon(permit.task_id)  # It may have less to wait for.
 
     def review_everything(self) -> None:
+        self._budgets.start_afresh()
         for app in self.ledger.apps_with_permits():
             self.apps_to_review.soon(app)
         for task_id in self.ledger.permits:
@@ -87,12 +101,11 @@ class Gate:
         self, kind: str, what: str, permits: Sequence[api.Permit], actor: str = ""
     ) -> None:
         """One event for each app and cause among the permits, or for each that is forced."""
-        alike: dict[tuple[str, int, str, str, str], list[api.Permit]] = {}
-        for p in permits:
-            alike.setdefault((p.app, p.cause, p.holder, p.force.actor, p.force.reason), []).append(
-                p
-            )
-        for (app, cause, holder, forcer, reason), group in alike.items():
+        alike: dict[tuple[str, int, str, tuple[str, str]], list[api.Permit]] = {}
+        for each in permits:
+            force = (each.force.actor, each.force.reason) if each.HasField("force") else ("", "")
+            alike.setdefault((each.app, each.cause, each.holder, force), []).append(each)
+        for (app, cause, holder, (forcer, reason)), group in alike.items():
             ids = [permit.task_id for permit in group]
             subject = f"{counted(len(ids), 'task')} ({listed(ids, 3)})"
             is_forced = bool(reason) and kind == "sla.passed"
@@ -107,20 +120,17 @@ class Gate:
                 actor=actor or forcer or holder,
             )
 
-    def _flags_of(self, task: TaskFacts) -> int:
-        permit = self.ledger.permits.get(task.id)
-        return Flag.DRAINING if permit and is_granted(permit) else 0
-
     def _follow(self, changes: Changes) -> None:
-        touched = list(self.ledger.permits) if changes.connection else [t.id for t in changes.tasks]
-        for task_id in touched:
-            if permit := self.ledger.permits.get(task_id):
-                task = self.mirror.live_task(task_id)
-                if task is None or task.is_written_off:
-                    self.drop(permit)
-                elif task.is_drained:
-                    self.permits_to_advance.soon(task_id)
-        for app in dict.fromkeys(task.app for task in changes.tasks):
+        permits, apps = self.ledger.permits, dict.fromkeys(changes.apps)
+        touched = permits if changes.connection else [task.id for task in changes.tasks]
+        for task_id in list(filter(permits.__contains__, dict.fromkeys(touched))):
+            task = self.mirror.live_task(task_id)
+            if task is None or task.is_written_off:
+                apps[permits[task_id].app] = None
+                self._forget(permits[task_id])
+            elif task.is_drained:
+                self.permits_to_advance.soon(task_id)
+        for app in apps:
             self.review_around(app)
         if changes.connection:
             self.review_everything()

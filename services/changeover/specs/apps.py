@@ -3,14 +3,21 @@
 import math
 from collections.abc import Iterable
 from graphlib import CycleError, TopologicalSorter
-from itertools import chain
 
 from changeover import api
+from changeover.specs.canaries import check_canary
+from changeover.specs.checks import checks_of
 from changeover.specs.policies import complete_policy, has_rule
-from changeover.specs.problems import Problems, invalid
-from changeover.specs.tasks import MAX_INSTANCES, complete_task_spec, default
-from changeover.specs.traffic import complete_drain
-from changeover.specs.units import MILLISECOND, MINUTE, SECOND, exact, percent_of
+from changeover.specs.tasks import (
+    DEFAULT_GRACE_PERIOD,
+    MAX_INSTANCES,
+    MAX_TEXT,
+    complete_task_spec,
+    default,
+)
+from changeover.specs.traffic import check_server_options, complete_drain
+from changeover.specs.units import MILLISECOND, MINUTE, SECOND, exact, nanos, percent_of
+from changeover.specs.validation import Problems, invalid
 
 MAX_DEPENDENCIES = 1000
 
@@ -24,6 +31,12 @@ _HELD_BY_SLA_ALONE = (
 def surge_of(spec: api.AppSpec) -> int:
     surge = spec.bounce.max_surge
     return surge.count or percent_of(surge.percentage, spec.instances)
+
+
+def slow_start_of(spec: api.AppSpec) -> int:
+    """How long a task may take to start, if its checks allow longer than usual. Otherwise 0."""
+    longest = max((nanos(check.grace_period) for check in checks_of(spec.task)), default=0)
+    return longest if longest > DEFAULT_GRACE_PERIOD else 0
 
 
 def margin_of(margin_factor: float, instances: int) -> int:
@@ -41,6 +54,14 @@ def own_floor(spec: api.AppSpec) -> int:
     return max(spec.instances - 1, 0) if spec.task.volumes else spec.instances
 
 
+def describe_versions(status: api.AppStatus) -> str:
+    """What a failed or aborted rollout has left in service, the commonest first."""
+    counts = sorted(status.available_by_version.items(), key=lambda item: (-item[1], item[0]))
+    if len(counts) > 1:
+        return " + ".join(f"{version} ({count})" for version, count in counts)
+    return counts[0][0] if counts else "nothing"
+
+
 def check_margin_factor(margin_factor: float, problems: Problems) -> None:
     problems.require(
         0 < margin_factor <= 1,
@@ -49,24 +70,37 @@ def check_margin_factor(margin_factor: float, problems: Problems) -> None:
     )
 
 
+def before_rollout_timeout(settings: api.BeforeRollout) -> int:
+    return nanos(settings.timeout) or 10 * MINUTE
+
+
+def check_one_off(asked: api.BeforeRollout | api.StartOneOffRequest, problems: Problems) -> None:
+    problems.require(asked.command.strip(), "command", "is required")
+    problems.text("command", asked.command, MAX_TEXT)
+    if asked.HasField("timeout"):
+        problems.duration("timeout", asked.timeout, least=SECOND)
+
+
 def check_monitoring(monitoring: api.Monitoring, problems: Problems) -> None:
     problems.require(monitoring.ByteSize() <= 8192, "", "must be at most 8 KiB")
 
 
-def depended_on(spec: api.AppSpec, apps: Iterable[str]) -> dict[str, list[str]]:
-    """The apps that each of its dependencies stands for."""
-    others = [name for name in apps if name != spec.name] if spec.dependencies else []
-    return {
-        wanted: [name for name in others if name == wanted or name.startswith(f"{wanted}.")]
-        for wanted in spec.dependencies
-    }
+def groups_of(app: str) -> list[str]:
+    """The names by which a dependency can stand for it: `a.b.c`, `a.b` and `a`."""
+    parts = app.split(".")
+    return [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
 
 
 def in_dependency_order(specs: Iterable[api.AppSpec]) -> list[str]:
     by_name = {spec.name: spec for spec in specs}
+    members: dict[str, list[str]] = {}
+    for name in by_name:
+        for group in groups_of(name):
+            members.setdefault(group, []).append(name)
     sorter = TopologicalSorter[str](dict.fromkeys(by_name, ()))
     for name, spec in by_name.items():
-        sorter.add(name, *chain(*depended_on(spec, by_name).values()))
+        others = (other for wanted in spec.dependencies for other in members.get(wanted, ()))
+        sorter.add(name, *(other for other in others if other != name))
     try:
         return list(sorter.static_order())
     except CycleError as error:
@@ -88,6 +122,11 @@ def complete_app_spec(spec: api.AppSpec, problems: Problems) -> None:
     _complete_bounce(spec, problems.under("bounce"))
 
     complete_drain(spec, problems.under("drain"))
+    check_server_options(spec.task, problems.under("task"))
+    if spec.HasField("canary"):
+        check_canary(spec, problems.under("canary"))
+    if spec.HasField("before_rollout"):
+        check_one_off(spec.before_rollout, problems.under("before_rollout"))
     most = MAX_DEPENDENCIES
     problems.require(len(spec.dependencies) <= most, "dependencies", f"must be at most {most:,}")
     for index, dependency in enumerate(spec.dependencies[:most]):

@@ -15,13 +15,16 @@ from typing import Any
 from google.protobuf.struct_pb2 import ListValue, Struct
 
 from changeover import api
-from changeover.specs.problems import Problems
 from changeover.specs.resources import MAX_BYTES, Amounts, amounts_of
+from changeover.specs.validation import Problems
 
 Json = dict[str, Any]
 
 MAIN_CONTAINER = "main"
 OUR_PREFIX = "changeover/"  # Of the labels and annotations that the driver writes.
+# These begin the names of two kinds of resource.
+HOST_PORT = "host port "
+LIMITS = "limits."
 
 _NAMES = {"cpu": "cpus", "ephemeral-storage": "disk", "nvidia.com/gpu": "gpus"}
 _QUANTITY = re.compile(r"\+?(\d+\.?\d*|\.\d+)(?:[eE]([-+]?\d{1,10})|([KMGTPE]i|[numkMGTPE]?))")
@@ -98,6 +101,28 @@ def requests_of(pod_spec: Json) -> Counter[str]:
     for name, amount in amounts_in(pod_spec.get("resources", {}).get("requests", {})).items():
         total[name] = amount
     return total + Counter(amounts_in(pod_spec.get("overhead", {})))
+
+
+def takes_of(pod_spec: Json) -> Counter[str]:
+    """Its requests, and each of its host ports as a resource of which a node has one."""
+    takes = requests_of(pod_spec)
+    for container in _lasting(pod_spec):
+        for port in container.get("ports", ()):
+            if number := port.get("hostPort"):
+                takes[f"{HOST_PORT}{number}/{port.get('protocol', 'TCP')}"] = 1000
+    return takes
+
+
+def limits_of(pod_spec: Json) -> Counter[str]:
+    limits = Counter[str]()
+    for container in _lasting(pod_spec):
+        limits.update(amounts_in(container.get("resources", {}).get("limits", {})))
+    return Counter({LIMITS + name: amount for name, amount in limits.items()})
+
+
+def _lasting(pod_spec: Json) -> list[Json]:
+    sidecars = (c for c in pod_spec.get("initContainers", ()) if c.get("restartPolicy") == "Always")
+    return [*sidecars, *pod_spec.get("containers", ())]
 
 
 def left_for_main(spec: api.TaskSpec, pod_spec: Json) -> Amounts:
@@ -202,6 +227,7 @@ _CONTAINER: Json = {
     "name": "",
     "workingDir": "",
     "securityContext": {},
+    "lifecycle": {},
     "resources": {"requests": {}, "limits": {}},
     **{key: [{}] for key in ("env", "ports", "volumeMounts")},
 }
@@ -209,7 +235,8 @@ _SHAPE: Json = {
     "metadata": {"labels": {}, "annotations": {}},
     "spec": {
         **{key: [_CONTAINER] for key in ("containers", "initContainers")},
-        **{key: [{}] for key in ("tolerations", "volumes", "readinessGates")},
+        **{key: [{}] for key in ("tolerations", "readinessGates")},
+        "volumes": [{"ephemeral": {"volumeClaimTemplate": {"metadata": {"annotations": {}}}}}],
         "resources": {"requests": {}},
         "overhead": {},
     },

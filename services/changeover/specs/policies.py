@@ -1,12 +1,15 @@
 """SLA policies: their defaults, their limits, and the floor that they set."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from changeover import api
 from changeover.specs.addresses import is_http_url
-from changeover.specs.problems import Problems
+from changeover.specs.predicates import copy_of
 from changeover.specs.tasks import MAX_INSTANCES, default
-from changeover.specs.units import MILLISECOND, MINUTE, nanos, percent_of
+from changeover.specs.units import MILLISECOND, MINUTE, format_time, nanos, percent_of, timestamp
+from changeover.specs.validation import Problems
+from changeover.specs.windows import check_windows, closed_until
 
 
 class PolicyFloor(NamedTuple):
@@ -15,6 +18,15 @@ class PolicyFloor(NamedTuple):
 
 
 MAX_BUDGET_APPS = 10_000
+
+_CAUSES: dict[int, str] = {
+    api.CAUSE_ROLLOUT: "a rollout",
+    api.CAUSE_DRAIN: "a drain",
+    api.CAUSE_SCALE_DOWN: "a scale-down",
+    api.CAUSE_DELETE: "a deletion",
+    api.CAUSE_HEALTH: "failed health",
+    api.CAUSE_REPLACE: "a replacement",
+}
 
 
 def has_rule(policy: api.SlaPolicy) -> bool:
@@ -50,12 +62,50 @@ def available_at(policy: api.SlaPolicy, healthy_since: int) -> int:
     return healthy_since + nanos(policy.min_uptime) + 1
 
 
+def freeze_blocker(freeze: api.Freeze) -> api.Blocker:
+    what = f"removals of {freeze.app}" if freeze.app else "all removals"
+    message = f"{freeze.actor} froze {what} at {format_time(nanos(freeze.time))}"
+    blocker = api.Blocker(kind=api.Blocker.KIND_FROZEN, app=freeze.app)
+    if freeze.HasField("until_time"):
+        blocker.until_time.CopyFrom(freeze.until_time)
+        message += f", until {format_time(nanos(freeze.until_time))}"
+    why = f" ({freeze.reason})" if freeze.reason else ""
+    option = f" --app {freeze.app}" if freeze.app else ""
+    blocker.message = f"{message}{why}; `changeover unfreeze{option}` lifts that"
+    return blocker
+
+
+def freezes_in(answer: api.GetFreezeResponse | api.WatchGateResponse) -> dict[str, api.Freeze]:
+    """By app, with the one on all apps under the empty name."""
+    on_all = [answer.freeze] if answer.HasField("freeze") else []
+    return {freeze.app: copy_of(freeze) for freeze in (*on_all, *answer.app_freezes)}
+
+
+def freezes_on(app: str, freezes: Mapping[str, api.Freeze], now: int) -> list[api.Freeze]:
+    """Those in force."""
+    found = (freezes[name] for name in dict.fromkeys(("", app)) if name in freezes)
+    return [each for each in found if not 0 < nanos(each.until_time) <= now]
+
+
+def window_blocker(app: str, policy: api.SlaPolicy, now: int) -> api.Blocker | None:
+    if (opening := closed_until(policy.windows, now)) is None:
+        return None
+    message = (
+        f"{app} is moved only in its windows ({'; '.join(policy.windows)}), and the next opens "
+        f"at {format_time(opening)}"
+    )
+    return api.Blocker(
+        kind=api.Blocker.KIND_WINDOW, app=app, message=message, until_time=timestamp(opening)
+    )
+
+
 def complete_policy(policy: api.SlaPolicy, size: int | None, problems: Problems) -> None:
     """Fill in the defaults, in place, and report what is wrong or can never hold at this size."""
     problems.between("count", policy.count, 0, MAX_INSTANCES)
     problems.between("exempt_below", policy.exempt_below, 0, MAX_INSTANCES)
     problems.duration("min_uptime", policy.min_uptime)
     problems.text("one_at_a_time", policy.one_at_a_time, 512)
+    check_windows(policy.windows, problems)
     if problems.between("percentage", policy.percentage, 0, 100) and size is not None:
         problems.require(
             size < 0 or policy_floor(policy, size).tasks <= size,
@@ -71,6 +121,7 @@ def complete_record(record: api.AppRecord, problems: Problems) -> None:
     problems.name("owner", record.owner)
     if problems.between("size", record.size, 0, MAX_INSTANCES):
         problems.between("floor", record.floor, 0, record.size)
+    problems.time("passed_freeze_time", record.passed_freeze_time)
     problems.duration("drain_delay", record.drain_delay)
     complete_policy(record.policy, record.size, problems.under("policy"))
 
@@ -104,3 +155,8 @@ def _complete_coordinator(coordinator: api.Coordinator, problems: Problems) -> N
     problems.name("environment", coordinator.environment)
     problems.duration("timeout", coordinator.timeout, least=10 * MILLISECOND)
     problems.duration("retry_after", coordinator.retry_after, least=10 * MILLISECOND)
+
+
+def describe_cause(cause: int) -> str:
+    """What a removal is for. Another scheduler need not say."""
+    return _CAUSES.get(cause, "an unstated cause")

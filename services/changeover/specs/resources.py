@@ -5,7 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from changeover import api
-from changeover.specs.problems import Problems
+from changeover.specs.validation import Problems
+
+# On every reservation: whose it is, and its own id.
+DEPLOYMENT_LABEL = "changeover-deployment"
+CLAIM_LABEL = "changeover-claim"
 
 BUILT_IN = ("cpus", "memory", "disk", "ports")
 MAX_BYTES = 2**56

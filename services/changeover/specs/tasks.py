@@ -14,17 +14,23 @@ from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Value
 
 from changeover import api
+from changeover.specs.checks import checks_by_field, validate_check
 from changeover.specs.pods import check_template
-from changeover.specs.problems import Problems
+from changeover.specs.predicates import copy_of
 from changeover.specs.redaction import placeholders_in
 from changeover.specs.resources import MAX_BYTES, check_amounts
-from changeover.specs.units import MILLISECOND, SECOND, duration
+from changeover.specs.units import SECOND, duration
+from changeover.specs.validation import Problems
 
+MAX_CHECKS = 8
 MAX_INSTANCES = 100_000
 MAX_TASK_ID = 200
 MAX_PORTS = 64
 MAX_TEMPLATE_DEPTH = 20
 MAX_TEXT = 64 * 1024
+DEFAULT_GRACE_PERIOD = 60 * SECOND
+
+_KILL_SIGNALS = ("TERM", "INT", "QUIT", "HUP", "USR1", "USR2", "WINCH", "ABRT", "KILL")
 
 _QUIET_REGEX = re2.Options()
 _QUIET_REGEX.log_errors = False
@@ -55,11 +61,13 @@ def complete_task_spec(spec: api.TaskSpec, problems: Problems) -> None:
     _check_variables(spec, problems)
     default(spec, "kill_grace", 10 * SECOND)
     problems.duration("kill_grace", spec.kill_grace)
+    problems.duration("serve_after_deletion", spec.serve_after_deletion)
     spec.placement = spec.placement or api.TaskSpec.PLACEMENT_SPREAD
     problems.enum("placement", api.TaskSpec.Placement, spec.placement)
     _complete_resources(spec.resources, problems.under("resources"))
-    if spec.HasField("health_check"):
-        _complete_health_check(spec.health_check, port_count(spec), problems.under("health_check"))
+    _complete_kill_signal(spec, problems)
+    _check_working_dir(spec.working_dir, problems)
+    _complete_checks(spec, problems)
     if spec.HasField("container"):
         _complete_container(spec, problems.under("container"))
     problems.require(len(spec.constraints) <= 32, "constraints", "must be at most 32")
@@ -75,6 +83,16 @@ def complete_task_spec(spec: api.TaskSpec, problems: Problems) -> None:
     for field in placeholders_in(spec):
         problems.add(field, "is a placeholder from a read-only reply; give the real value")
     problems.require(spec.ByteSize() <= 2**19, "env", "makes the task larger than 512 KiB")
+
+
+def with_defaults(stored: api.TaskSpec) -> api.TaskSpec:
+    """For comparing with a spec that was completed today, when there may be more defaults.
+
+    The stored one itself must stay as it is: its version names exactly that.
+    """
+    spec = copy_of(stored)
+    complete_task_spec(spec, Problems())
+    return spec
 
 
 def port_count(spec: api.TaskSpec) -> int:
@@ -149,32 +167,45 @@ def _complete_container(spec: api.TaskSpec, problems: Problems) -> None:
         )
 
 
-def _complete_health_check(check: api.HealthCheck, ports: int, problems: Problems) -> None:
-    default(check, "interval", 10 * SECOND)
-    default(check, "timeout", 5 * SECOND)
-    default(check, "grace_period", 60 * SECOND)
-    default(check, "max_failures", 3)
-    problems.duration("interval", check.interval, least=10 * MILLISECOND)
-    problems.duration("timeout", check.timeout, least=10 * MILLISECOND)
-    problems.duration("grace_period", check.grace_period)
-    problems.between("max_failures", check.max_failures, 0, 10**6)
-    problems.between("port", check.port, 0, 65535)
-    problems.text("command", check.command, MAX_TEXT)
-    probe = check.WhichOneof("probe")
-    if probe in ("http", "https"):
+def _complete_kill_signal(spec: api.TaskSpec, problems: Problems) -> None:
+    name = spec.kill_signal.upper().removeprefix("SIG") if spec.kill_signal else "TERM"
+    choices = ", ".join(f"SIG{each}" for each in _KILL_SIGNALS)
+    if problems.require(name in _KILL_SIGNALS, "kill_signal", f"must be one of {choices}"):
+        # Spelling out the default makes no new version.
+        spec.kill_signal = "" if name == "TERM" else f"SIG{name}"
+
+
+def _check_working_dir(working_dir: str, problems: Problems) -> None:
+    problems.text("working_dir", working_dir, 1024)
+    path = PurePosixPath(working_dir)
+    problems.require(
+        (path.is_absolute() or ".." not in path.parts) and not working_dir.startswith("~"),
+        "working_dir",
+        "must be an absolute path, or a relative one inside the task's directory",
+    )
+
+
+def _complete_checks(spec: api.TaskSpec, problems: Problems) -> None:
+    if spec.HasField("health_check") and spec.health_checks:
+        problems.add("health_checks", "cannot be set with `health_check`; list them all here")
+    for field in ("health_checks", "readiness_checks"):
+        if len(getattr(spec, field)) > MAX_CHECKS:
+            problems.add(field, f"must be at most {MAX_CHECKS}")
+            return
+    for index, check in enumerate(spec.readiness_checks):
+        default(check, "max_failures", 1)
         problems.require(
-            re.fullmatch(r"/[!-~]{0,2047}", check.http or check.https),
-            probe,
-            "must be a path that starts with '/', in ASCII without spaces",
+            check.max_failures, f"readiness_checks[{index}].max_failures", "must be at least 1"
         )
-    elif not check.tcp and not check.command.strip():
-        problems.add("", "needs one of http, https, tcp and command")
-    if probe in ("http", "https", "tcp") and not check.port:
-        problems.require(
-            0 <= check.port_index < ports,
-            "port_index",
-            f"is {check.port_index}, counting from 0, but resources.ports gives the task {ports}",
-        )
+    for field, check in checks_by_field(spec).items():
+        default(check, "interval", 10 * SECOND)
+        default(check, "timeout", 5 * SECOND)
+        default(check, "grace_period", DEFAULT_GRACE_PERIOD)
+        default(check, "max_failures", 3)
+        problems.text(f"{field}.command", check.command, MAX_TEXT)
+        validate_check(check, port_count(spec), problems.under(field))
+    if len(spec.health_checks) == 1 and not problems.found:  # Every engine can run this form.
+        spec.health_check.CopyFrom(spec.health_checks.pop())
 
 
 def _check_constraint(constraint: api.Constraint, problems: Problems) -> None:

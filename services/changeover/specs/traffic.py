@@ -1,18 +1,24 @@
 """Defaults and limits of an app's drain settings."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from changeover import api
 from changeover.specs.addresses import is_http_url, split_address
-from changeover.specs.problems import Problems
 from changeover.specs.tasks import default, port_count
+from changeover.specs.text import suggestion
 from changeover.specs.units import MINUTE, SECOND, duration, nanos
-from changeover.specs.words import suggestion
+from changeover.specs.validation import Problems
 
 Drain = api.DrainSettings
 
 HTTP_CALLS = ("drain", "stop_draining", "is_draining", "is_safe_to_kill")
+# Nothing that ends a command or a word, or that HAProxy would expand or take for a comment.
+HAPROXY_WORD = re.compile(r"[A-Za-z0-9._:/\[\](),=+@!*-]+")
+_RESERVED_OPTIONS = {
+    **dict.fromkeys(("id", "disabled", "enabled", "track"), "is for changeover to decide"),
+    "on-marked-down": "would cut the connections of a task that is being drained",
+}
 _SAMPLE = {"host": "host", "port": "1", "service": "a", "instance": "b", "nerve_ns": "c"}
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 _CODES = re.compile(r"\s*([1-5][0-9]{2})\s*(?:-\s*([1-5][0-9]{2})\s*)?")
@@ -33,6 +39,27 @@ def filled(url_format: str, values: Mapping[str, str]) -> str:
         )
 
     return _PLACEHOLDER.sub(value_of, url_format)
+
+
+def server_options(text: str, ports: Sequence[int]) -> list[str]:
+    """Raises KeyError for a port that the task lacks."""
+    return filled(text, {f"port{index}": str(port) for index, port in enumerate(ports)}).split()
+
+
+def check_server_options(task: api.TaskSpec, problems: Problems) -> None:
+    """HAProxy judges what they mean, when the first server is added."""
+    field = "haproxy_server_options"
+    try:
+        words = server_options(task.haproxy_server_options, range(min(port_count(task), 128)))
+    except KeyError as error:
+        problems.add(field, f"has the placeholder {error}, which is none of the task's ports")
+        return
+    problems.text(field, task.haproxy_server_options, 2048)
+    problems.require(len(words) <= 40, field, "must be at most 40 words")  # HAProxy takes 64.
+    for word in words[:40]:
+        problems.require(HAPROXY_WORD.fullmatch(word), field, f"cannot hold {word!r}")
+        if word in _RESERVED_OPTIONS:
+            problems.add(field, f"`{word}` {_RESERVED_OPTIONS[word]}")
 
 
 def success_codes(text: str) -> set[int]:
@@ -105,6 +132,11 @@ def _complete_call(call: api.HttpCall, problems: Problems) -> None:
 def _complete_haproxy(haproxy: api.HaproxyDrain, app: str, problems: Problems) -> None:
     haproxy.backend = haproxy.backend or app
     problems.name("backend", haproxy.backend)
+    problems.text("server_file", haproxy.server_file, 1024)
+    is_absolute = haproxy.server_file.startswith("/")
+    problems.require(
+        is_absolute or not haproxy.server_file, "server_file", "must be an absolute path"
+    )
     problems.require(0 < len(haproxy.sockets) <= 64, "sockets", "must list from 1 to 64")
     for index, socket in enumerate(haproxy.sockets):
         problems.text(f"sockets[{index}]", socket, 300)

@@ -8,10 +8,13 @@ import hashlib
 import math
 from dataclasses import dataclass, field
 
-from changeover.v1.common_pb2 import CAUSE_HEALTH, CAUSE_ROLLOUT
+from changeover.v1.app_pb2 import Drain
+from changeover.v1.common_pb2 import CAUSE_DRAIN, CAUSE_HEALTH, CAUSE_ROLLOUT
 from changeover.v1.host_pb2 import Host, Maintenance
 from changeover.v1.policy_pb2 import AppRecord, Permit
 from changeover.v1.task_pb2 import Task
+from tests.simulation.soak.bad_day_checker import GoingBack, Silence
+from tests.simulation.soak.canary_checker import CanarySteps, OneOffs
 
 # How stale a service's knowledge may be. What failed by itself this lately may still be counted.
 NEWS = 1.5
@@ -23,14 +26,18 @@ class Terms:
     """What an app's owner has asked for. Only its size and its build ever change."""
 
     cpus: float  # In halves, so that sums are exact.
-    stateful: bool
     surge: int
-    count: int | None
-    percentage: int | None
-    min_uptime: int
-    drain_delay: int
-    lost_after: int
-    per_host: int | None
+    stateful: bool = False
+    count: int | None = None
+    percentage: int | None = None
+    min_uptime: int = 0
+    drain_delay: int = 0
+    lost_after: float = math.inf
+    per_host: int | None = None
+    one_zone_at_a_time: bool = False
+    has_coordinator: bool = False
+    has_balancer: bool = False
+    owner: str = "bounce"
     budget: int | None = None  # Shared with every other app that has one.
     sizes: list[tuple[float, int]] = field(default_factory=list)  # With when each was asked for.
 
@@ -52,6 +59,10 @@ class Life:
     slot: int
     ports: list[int]
     reservation: str
+    version: str
+    is_routed: bool = False  # By its balancer.
+    was_routed: bool = False
+    is_forced: bool = False
     first_healthy_at: float = math.inf
     is_well: bool = False
     well_until: float = -math.inf  # When it last stopped being healthy and reachable.
@@ -62,6 +73,8 @@ class Life:
     known_healthy_at: float = math.inf  # When the record first showed that.
     withdrawn_at: float = math.inf
     condemned: bool = False  # Its permit has been stored as killing.
+    is_approved: bool = False  # By its coordinator.
+    granted_at: float = math.inf
     ended: bool = False
 
 
@@ -70,17 +83,27 @@ class Checker:
         """`clock` counts seconds from the time `beginning`."""
         self.terms = {}
         self.host_cpus = {}
+        self.host_zones = {}
         self.doomed_hosts = set()  # The cloud has given notice, so tasks there may be forced out.
         self.violations = []
         self.trace = []
+        self.going_back, self.silence = GoingBack(self, clock), Silence(self, clock)
+        self.canaries, self.one_offs = CanarySteps(self), OneOffs(self, clock, beginning)
         self._clock, self._beginning = clock, beginning
+        self._drains = {}
         self._lives = {}
         self._away_since = {}
+        self._away_on_record_since = {}  # A return is no news to a service that is down.
         self._closed_since = {}
         self._stored_tasks = set()
         self._records = {}
         self._permits = {}
         self._frozen = False
+        self._strays = {}  # The app's name, by task: others' tasks that no record covers.
+        self._being_killed = set()  # A permit ends early if its task's host is out of reach.
+        self._fallback_hosts = set()  # Their drains have a policy that lets any stray go.
+        self._reopened_at = {}
+        self._last_costly = {}  # By app: the last task whose grant left it below its size.
         self._data = {}  # Each stateful slot's reservation, once a task has run on it.
 
     def digest(self):
@@ -98,27 +121,54 @@ class Checker:
         lives = self._lives.values()
         return [x for x in lives if not x.ended and app in (None, x.app) and host in (None, x.host)]
 
+    def apps_below_their_floor(self):
+        ours = (r for r in self._records.values() if self.terms[r.app].owner == "bounce")
+        return [
+            record.app
+            for record in ours
+            if sum(x.is_well for x in self.live(record.app))
+            < self.terms[record.app].floor(record.size)
+        ]
+
     # What happens to processes
 
-    def launched(self, task):
+    def launched(self, task, build):
         self.note(f"launched {task.id} slot {task.slot} on {task.host}")
         self.require(task.id not in self._lives, "launched twice", task.id)
         self.require(task.id in self._stored_tasks, "launched before it was stored", task.id)
-        life = Life(task.id, task.app, task.host, task.slot, [*task.ports], task.reservation_id)
+        life = Life(
+            task.id,
+            task.app,
+            task.host,
+            task.slot,
+            [*task.ports],
+            task.reservation_id,
+            task.version,
+        )
         life.is_broken = task.host in self._away_since
         self._lives[task.id] = life
+        for rules in (self.going_back, self.canaries, self.one_offs):
+            rules.launched(task, build)
         self._check_host(life)
         self._check_surge(task.app)
         if self.terms[task.app].stateful:
             self._check_data(life)
 
+    def adopted(self, task_id, app, host):
+        self.note(f"someone started {task_id} as {app} on {host}")
+        self._strays[task_id] = app
+
     def saw(self, task_id, *, healthy, failing, ended):
+        if task_id in self._strays:
+            return
         life, now = self._lives[task_id], self._clock()
         away = life.host in self._away_since
         is_well, is_broken = healthy and not away and not ended, failing or away
         if (is_well, is_broken, ended) != (life.is_well, life.is_broken, life.ended):
             word = "ended" if ended else "well" if is_well else "broken" if is_broken else "unsure"
             self.note(f"{task_id} is {word}")
+        if life.is_well and (failing or ended) and life.withdrawn_at == math.inf:
+            self.silence.task_failed(life)
         if life.is_well and not is_well:
             life.well_until = now
         if life.is_broken and not is_broken:
@@ -136,10 +186,14 @@ class Checker:
             self._away_since.setdefault(host, self._clock())
 
     def signalled(self, task_id):
-        life = self._lives[task_id]
         self.note(f"signalled {task_id}")
+        if task_id in self._strays:  # Its permit has been judged.
+            self.require(task_id in self._being_killed, "killed with no stored permit", task_id)
+            return
+        life = self._lives[task_id]
         self.require(life.condemned, "killed with no stored permit", task_id)
         self.require(life.withdrawn_at < math.inf, "killed before it was withdrawn", task_id)
+        self.require(life.is_forced or not life.is_routed, "killed while it got traffic", task_id)
         if life.was_published:
             waited, delay = self._clock() - life.withdrawn_at, self.terms[life.app].drain_delay
             details = f"{task_id} after {waited:.2f}s of {delay}s"
@@ -153,6 +207,24 @@ class Checker:
                 del self._data[app, slot]
         users = [life.id for life in self.live() if life.reservation == reservation]
         self.require(not users, "data destroyed", f"while {users} used it")
+
+    def routed(self, task_id, is_routed):
+        if (life := self._lives.get(task_id)) and life.is_routed != is_routed:
+            self.note(f"{task_id} gets {'' if is_routed else 'no '}traffic")
+            life.is_routed, life.was_routed = is_routed, True
+
+    def coordinator_asked(self, task_id):
+        self.note(f"the coordinator is asked about {task_id}")
+        unfinished = [
+            life.id
+            for life in self.live()
+            if life.is_approved and life.condemned and life.id in self._permits
+            if not life.is_broken and life.broken_until == -math.inf
+        ]
+        self.require(not unfinished, "coordinator asked too soon", f"{unfinished} has not ended")
+
+    def coordinator_approved(self, task_id):
+        self._lives[task_id].is_approved = True
 
     def _check_host(self, life):
         here, terms = self.live(host=life.host), self.terms[life.app]
@@ -184,7 +256,8 @@ class Checker:
 
     def _write_off_the_lost(self):
         for life in self.live():
-            away_for = self._clock() - self._away_since.get(life.host, math.inf)
+            since = (self._away_since, self._away_on_record_since)
+            away_for = self._clock() - min(each.get(life.host, math.inf) for each in since)
             life.written_off |= away_for >= self.terms[life.app].lost_after - _ROUNDING
 
     # What the services store
@@ -192,12 +265,29 @@ class Checker:
     def stored(self, service, changes):
         if service == "sla":
             self._gate_stored(changes)
+        elif service == "bounce":
+            self._bounce_stored(changes)
         elif service == "cluster":
             for (kind, name), body in changes.items():
                 if kind == "task" and body is not None:
                     self._task_stored(Task.FromString(body))
                 elif kind == "host":
                     self._host_stored(name, Host.FromString(body or b""))
+
+    def _bounce_stored(self, changes):
+        for (kind, name), body in changes.items():
+            if kind == "app":
+                for rules in (self.going_back, self.canaries, self.one_offs):
+                    rules.app_stored(name, body)
+            elif kind == "one_off":
+                self.one_offs.stored(body)
+            elif kind == "alert":
+                self.silence.alert_stored(name, body)
+            elif kind == "drain":
+                self._drains[name] = Drain.FromString(body or b"")
+                if self._drains[name].HasField("fallback_policy"):
+                    self._fallback_hosts.add(name)
+                self.canaries.may_move(life.id for life in self.live(host=name))
 
     def _task_stored(self, task):
         self._stored_tasks.add(task.id)
@@ -216,10 +306,17 @@ class Checker:
             self.require(has_permit, "withdrawn with no stored permit", task.id)
 
     def _host_stored(self, name, host):
+        if host.unreachable:
+            self._away_on_record_since.setdefault(name, self._clock())
+        elif name in self._away_on_record_since:
+            self._write_off_the_lost()
+            del self._away_on_record_since[name]
         if host.maintenance.mode >= Maintenance.MODE_DRAINING:
             self._closed_since.setdefault(name, self._clock())
-        else:
-            self._closed_since.pop(name, None)
+        elif self._closed_since.pop(name, None):
+            self._reopened_at[name] = self._clock()
+        if not host.maintenance.mode and self._reopened_at.get(name) == self._clock():
+            self._fallback_hosts.discard(name)
         if host.maintenance.mode == Maintenance.MODE_DRAINED and name not in self._away_since:
             left = [x.id for x in self.live(host=name) if not x.condemned]
             self.require(not left, "called drained while tasks run", f"{name}: {left}")
@@ -244,17 +341,47 @@ class Checker:
                     granted.append(permit)
                 elif permit is not None:
                     self._permits[name] = permit
+                if permit is not None and permit.state == Permit.STATE_KILLING:
+                    self._being_killed.add(name)
                 if permit is not None and (life := self._lives.get(name)):
                     is_killing = permit.state == Permit.STATE_KILLING
                     self.require(is_killing or not life.condemned, "a kill was taken back", name)
                     life.condemned |= is_killing
+                    life.is_forced = bool(permit.force.reason)
+                elif (life := self._lives.get(name)) and not life.condemned:
+                    life.granted_at = math.inf
         for permit in sorted(granted, key=lambda permit: permit.sequence):
             self.note(f"granted {permit.task_id}" + (" by force" if permit.force.reason else ""))
             self._permits[permit.task_id] = permit
+            if life := self._lives.get(permit.task_id):
+                life.granted_at = self._time_of(permit)
             if permit.force.reason:
-                self.require(permit.host in self.doomed_hosts, "forced unasked", permit.task_id)
-            elif permit.task_id in self._lives:
+                is_due = self.one_offs.may_force(permit.task_id) or permit.host in self.doomed_hosts
+                self.require(is_due, "forced unasked", permit.task_id)
+                continue
+            if permit.task_id in self._strays or self.terms[permit.app].owner != permit.holder:
+                self._check_intrusion(permit, records_before)
+            if life:
                 self._check_grant(permit, records_before, was_frozen and self._frozen)
+
+    def _time_of(self, permit):
+        """A full disk can delay the storing of a grant, and it is judged as of when it was made."""
+        return permit.grant_time.ToNanoseconds() / 1e9 - self._beginning
+
+    def _check_intrusion(self, permit, records_before):
+        """Another's task may go only for a drain, and a stray only under that drain's policy."""
+        rule, host = "touched what is not ours", permit.host
+        drain = self._drains.get(host, Drain())  # The cluster's disk may be behind.
+        is_closed = host in self._closed_since or drain.state >= Drain.STATE_DRAINING
+        was_closed = self._reopened_at.get(host, -math.inf) > self._time_of(permit) - NEWS
+        is_for_a_drain = permit.cause == CAUSE_DRAIN and (is_closed or was_closed)
+        self.require(is_for_a_drain, rule, f"{permit.task_id} was on no draining host")
+        if permit.task_id in self._strays:
+            has_record = permit.app in records_before and permit.app in self._records
+            has_policy = (
+                drain.HasField("fallback_policy") or host in self._fallback_hosts or was_closed
+            )
+            self.require(has_policy and not has_record, rule, f"no policy covers {permit.task_id}")
 
     def _forget(self, app):
         """A later app of the same name starts with no data."""
@@ -264,19 +391,23 @@ class Checker:
 
     def _check_grant(self, permit, records_before, frozen):
         life, terms = self._lives[permit.task_id], self.terms[permit.app]
-        # A full disk can delay the storing of a grant, and it is judged as of when it was made.
-        lately = permit.grant_time.ToNanoseconds() / 1e9 - self._beginning - NEWS
+        lately = self._time_of(permit) - NEWS
         records = [r for r in (records_before.get(life.app), self._records.get(life.app)) if r]
         is_free = life.is_broken or life.broken_until > lately or life.known_healthy_at > lately
         if permit.cause == CAUSE_ROLLOUT:
             self.require(not all(r.paused for r in records), "killed in a pause", life.id)
-        if frozen:
+        if frozen and not (
+            permit.cause == CAUSE_ROLLOUT and life.app in self.going_back.may_pass_freeze
+        ):
             self.require(is_free and permit.cause == CAUSE_HEALTH, "killed in a freeze", life.id)
         if is_free or life.ended:
             return
         size, left = min(record.size for record in records), self._available(life.app, lately)
         floor = terms.floor(size)
         self.require(left >= floor, "floor broken", f"{life.id} leaves {left} of {floor}")
+        self.require(life.is_approved or not terms.has_coordinator, "not approved", life.id)
+        if terms.one_zone_at_a_time and left < size:
+            self._check_zone(life)
         if terms.budget is not None and left < size:
             short = sum(
                 max(min(r.size, records_before.get(app, r).size) - self._available(app, lately), 0)
@@ -285,12 +416,31 @@ class Checker:
             )
             self.require(short <= terms.budget, "budget overspent", f"{life.id} makes {short}")
 
+    def _check_zone(self, life):
+        """Before it goes short in another zone, the app must have been whole again."""
+        last, self._last_costly[life.app] = self._last_costly.get(life.app), life
+        if last is None or self.host_zones[last.host] == self.host_zones[life.host]:
+            return
+        terms, since = self.terms[life.app], min(last.granted_at, life.granted_at)
+        could_serve = sum(
+            each.app == life.app
+            and (each.is_well or each.well_until > since - NEWS)
+            and each.first_healthy_at <= self._clock() - terms.min_uptime
+            and (each.granted_at > since or each is life)
+            for each in self._lives.values()
+        )
+        earlier = [size for at, size in terms.sizes if at <= since - 30][-1:]
+        smallest = min(earlier + [size for at, size in terms.sizes if at > since - 30])
+        is_fine = could_serve >= smallest or last.granted_at == math.inf
+        self.require(is_fine, "short in two zones", f"{life.id} after {last.id}")
+
     def _available(self, app, lately):
         warm = self._clock() - self.terms[app].min_uptime
         return sum(
             life.app == app
             and (life.is_well or life.well_until > lately)
             and life.first_healthy_at <= warm
+            and (life.was_routed or not self.terms[app].has_balancer)
             and not (life.condemned or _is_granted(self._permits.get(life.id)))
             for life in self._lives.values()
         )

@@ -7,13 +7,18 @@ from tests.simulation.network import DELIVER_LATE, DELIVER_TWICE, LOSE_REPLY, LO
 
 
 class Faults:
-    def __init__(self, world, checker, random):
+    def __init__(self, world, checker, random, balancer=None):
+        self._balancer = balancer
         self._world, self._checker, self._random = world, checker, random
         self._engine = world.engine
         self._under_way = []
         self._busy = set()  # The services and hosts that a fault under way has to restore.
         self._call_rate = random.choice([0, 0.02, 0.1])
         self._crash_rate = random.choice([0, 0.01, 0.03])
+        self._engine.offers_singly = random.random() < 0.5
+        self._hosts_die_unnoticed = random.random() < 0.3
+        if self._hosts_die_unnoticed:
+            self._engine.take_surveys()
 
     def begin(self):
         self._world.network.fault = self._meddle
@@ -33,6 +38,7 @@ class Faults:
             self._restart_service,
             self._fill_disk,
             self._cut_watches,
+            *([self._lose_balancer] if self._balancer else []),
         ]
         self._start(self._random.choice(faults)())
 
@@ -78,7 +84,12 @@ class Faults:
 
     async def _lose_host(self):
         if host := self._take(name for name in self._engine.hosts if name.startswith("h")):
-            self._engine.set_reachable(host, False)
+            if self._hosts_die_unnoticed:
+                self._engine.lose_unnoticed(host)
+                await asyncio.sleep(self._random.uniform(2, 8))
+                self._engine.notice_losses()
+            else:
+                self._engine.set_reachable(host, False)
             await asyncio.sleep(self._random.choice([2, 8, 20]))
             self._engine.set_reachable(host, True)
             self._busy.remove(host)
@@ -106,3 +117,9 @@ class Faults:
         service = self._random.choice(list(self._world.environments))
         self._checker.note(f"fault: connections to {service} are reset")
         await self._world.network.reset(service)
+
+    async def _lose_balancer(self):
+        self._checker.note("fault: the balancer cannot be reached")
+        self._balancer.is_reachable = False
+        await asyncio.sleep(self._random.uniform(1, 10))
+        self._balancer.is_reachable = True

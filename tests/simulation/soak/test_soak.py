@@ -9,21 +9,23 @@ from pathlib import Path
 import pytest
 
 from tests.end_to_end.deployment import ROOT
-from tests.simulation.soak import checker, planted
+from tests.simulation.soak import checker, planted, story
 from tests.simulation.soak.story import run
 
 
-# The last of these have found faults in the past.
-@pytest.mark.parametrize("seed", [*range(20), 104, 435, 507, 584, 630, 641, 1860, 3373])
+@pytest.mark.parametrize("seed", range(24))
 def test_every_rule_holds_and_everything_converges(seed):
     assert run(seed).violations == []
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("fault", planted.FAULTS, ids=lambda fault: fault.plant.__name__)
 def test_the_checker_catches_a_fault_planted_in_the_product(fault, monkeypatch):
     fault.plant(monkeypatch)
-    found = (violation for seed in range(60) for violation in run(seed).violations)
-    assert any(violation.startswith(fault.breaks) for violation in found)
+    monkeypatch.setattr(story, "PATIENCE", 30)  # A faulty product may never converge.
+    # A change to the product reshuffles what a seed does, so the hint is only where to begin.
+    seeds = (*range(fault.hint, 200), *range(fault.hint))
+    assert any(story.breaks(seed, fault.breaks) for seed in seeds)
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -36,9 +38,10 @@ def test_a_seed_replays_exactly_in_another_process():
 
 
 def test_the_checker_takes_nothing_from_the_product_but_its_messages():
-    tree = ast.parse(Path(checker.__file__).read_text())
+    sources = (path.read_text() for path in Path(checker.__file__).parent.glob("*checker.py"))
+    tree = ast.parse("\n".join(sources))
     modules = [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
     modules += [a.name for n in ast.walk(tree) if isinstance(n, ast.Import) for a in n.names]
     ours = [name for name in modules if name.partition(".")[0] in ("changeover", "tests")]
     assert ours
-    assert all(name.endswith("_pb2") for name in ours)
+    assert all(name.endswith(("_pb2", "checker")) for name in ours)

@@ -11,6 +11,7 @@ class WitnessedEngine(Engine):
 
     def add_host(self, name, cpus=8, **rest):
         self._checker.host_cpus[name] = cpus
+        self._checker.host_zones[name] = rest.get("zone", name)
         super().add_host(name, cpus, **rest)
 
     def set_reachable(self, host, reachable):
@@ -23,6 +24,11 @@ class WitnessedEngine(Engine):
         super().change(process, *arguments, **options)
         self._show(process)
 
+    def exit(self, process, status):
+        if process.is_live:
+            self._checker.one_offs.exited(process.task.id, status)
+        super().exit(process, status)
+
     def _show(self, process):
         self._checker.saw(
             process.task.id,
@@ -32,7 +38,7 @@ class WitnessedEngine(Engine):
         )
 
     def _start(self, assignment):
-        self._checker.launched(assignment.task)
+        self._checker.launched(assignment.task, assignment.spec.env.get("BUILD"))
         super()._start(assignment)
 
     def _on_kill(self, kill):
@@ -44,7 +50,7 @@ class WitnessedEngine(Engine):
 
     def _on_destroy(self, destroy):
         super()._on_destroy(destroy)
-        if destroy.reservation.id not in self.reservations[destroy.host]:
+        if destroy.reservation.id not in self.reservations.get(destroy.host, {}):
             self._checker.destroyed(destroy.reservation.id)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import aiohttp
 
-from changeover.internal.v1.state_pb2 import Alert
+from changeover.api import Alert
 from changeover.specs.addresses import split_address
 from changeover.specs.units import MINUTE, SECOND, timestamp
 
@@ -17,6 +17,8 @@ _EXPIRES_AFTER = 10 * MINUTE  # Unless it is repeated. Long enough for us to be 
 
 
 class Receiver(Protocol):
+    """A system that alerts are sent to."""
+
     name: str
 
     async def send(self, alerts: Sequence[Alert], now: int) -> None:
@@ -70,6 +72,8 @@ def sensu_event(alerts: Sequence[Alert]) -> dict[str, Any]:
 
 
 class Alertmanager:
+    """Prometheus's Alertmanager, through its v2 API."""
+
     def __init__(self, url: str) -> None:
         self.name = f"Alertmanager at {url.rpartition('@')[2]}"
         self._url = f"{url.rstrip('/')}/api/v2/alerts"
@@ -92,6 +96,7 @@ def _posted(alert: Alert, now: int) -> dict[str, Any]:
         "alertname": alert.name,
         "app": alert.app,
         "host": alert.host,
+        "run": alert.run,
         "cluster": alert.cluster,
         "team": settings.team,
         "severity": "critical" if settings.page else "warning",

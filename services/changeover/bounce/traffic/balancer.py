@@ -5,13 +5,13 @@ from typing import NamedTuple, Protocol
 
 from changeover import api
 from changeover.internal.v1.state_pb2 import TrafficHold
-from changeover.runtime.service import Environment
-from changeover.specs.records import copy_of
+from changeover.runtime.environment import Environment
+from changeover.specs.predicates import copy_of
 from changeover.specs.units import timestamp
 
 
 class BalancerError(Exception):
-    pass
+    """A balancer could not be asked, or refused. The text is for the app's owner."""
 
 
 class Finding(NamedTuple):
@@ -22,6 +22,8 @@ class Finding(NamedTuple):
 
 
 class Balancer(Protocol):
+    """Whatever sends an app's tasks their traffic."""
+
     poll_at_rest: int  # How often to look when nothing is changing.
 
     async def align(self, tasks: Sequence[api.Task]) -> dict[str, Finding]:

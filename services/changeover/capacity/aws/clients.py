@@ -26,15 +26,23 @@ _READ_SECONDS = 15
 
 
 class Clients:
+    """One boto3 client for each AWS service that is called."""
+
     def __init__(self, config: CapacityConfig) -> None:
         self._config = config
         self._session: Session | None = None
-        self._made: dict[str, Any] = {}
+        self._made: dict[tuple[str, int], Any] = {}
         self._making = threading.Lock()  # Clients may be shared by threads, but a session not.
 
     @property
     def autoscaling(self) -> "AutoScalingClient":
         client: AutoScalingClient = self._client("autoscaling", self._config.region)
+        return client
+
+    @property
+    def autoscaling_once(self) -> "AutoScalingClient":
+        """For a call that is not safe to repeat, and takes no idempotency token."""
+        client: AutoScalingClient = self._client("autoscaling", self._config.region, attempts=1)
         return client
 
     @property
@@ -53,9 +61,11 @@ class Clients:
         client: PricingClient = self._client("pricing", "us-east-1")
         return client
 
-    def _client(self, service: Any, region: str, extra_seconds: int = 0) -> Any:
+    def _client(
+        self, service: Any, region: str, extra_seconds: int = 0, attempts: int = _ATTEMPTS
+    ) -> Any:
         with self._making:
-            if service not in self._made:
+            if (service, attempts) not in self._made:
                 import boto3
                 from botocore.config import Config
 
@@ -67,18 +77,18 @@ class Clients:
                     raise CloudError(
                         "found no AWS credentials; set capacity.profile, or give a role"
                     )
-                self._made[service] = self._session.client(
+                self._made[service, attempts] = self._session.client(
                     service,
                     region_name=region,
                     endpoint_url=self._config.endpoint_url or None,
                     config=Config(
-                        retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
+                        retries={"mode": "standard", "total_max_attempts": attempts},
                         connect_timeout=_CONNECT_SECONDS,
                         read_timeout=_READ_SECONDS + extra_seconds,
                         user_agent_extra="changeover",
                     ),
                 )
-            return self._made[service]
+            return self._made[service, attempts]
 
 
 def translating_errors(work: Callable[[], T]) -> T:

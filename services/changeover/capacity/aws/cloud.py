@@ -8,13 +8,20 @@ from functools import partial
 from typing import Any, TypeVar
 
 from changeover import api
+from changeover.capacity.aws import obstacles
 from changeover.capacity.aws.clients import (
     LONG_POLL_SECONDS,
     Clients,
     in_thread,
     translating_errors,
 )
-from changeover.capacity.aws.launching import Fields, UnswitchableError, source_of
+from changeover.capacity.aws.launching import (
+    Fields,
+    MixedPolicy,
+    Source,
+    UnswitchableError,
+    source_of,
+)
 from changeover.capacity.cloud import (
     ON_DEMAND,
     SPOT,
@@ -32,6 +39,7 @@ from changeover.specs.units import HOUR, SECOND
 
 T = TypeVar("T")
 
+_GROUP_TAG = "aws:autoscaling:groupName"
 _REBALANCING = "AZRebalance"
 _MOST_FILTER_VALUES = 200
 _MOST_TO_PROTECT = 50
@@ -49,6 +57,8 @@ _ON_DEMAND_LINUX = {
 
 
 class AwsCloud:
+    """The Cloud of one AWS region."""
+
     def __init__(
         self,
         config: CapacityConfig,
@@ -73,6 +83,11 @@ class AwsCloud:
 
         return await self._call(find) if tags else []
 
+    async def groups_of(self, instances: Sequence[str]) -> list[str]:
+        found = await self._call(partial(self._details, instances))
+        tags = (tag for instance in found.values() for tag in instance.get("Tags", []))
+        return sorted({tag["Value"] for tag in tags if tag["Key"] == _GROUP_TAG})
+
     async def describe(self, group: str) -> Group | None:
         return await self._call(partial(self._describe, group))
 
@@ -92,13 +107,14 @@ class AwsCloud:
         return await self._call(find)
 
     async def switch(self, group: str, market: Market, max_price: float | None) -> None:
-        def switch() -> None:
-            found = self._find(group)
-            if found is None:
-                raise CloudError("it has been deleted")
-            source_of(self._aws, found).switch(market, max_price)
+        await self._call(lambda: self._source(group).switch(market, max_price))
 
-        await self._call(switch)
+    async def restore_mix(self, group: str, split: int | None, max_price: float | None) -> None:
+        def restore() -> None:
+            if isinstance(source := self._source(group), MixedPolicy):
+                source.set_mix(split, max_price)
+
+        await self._call(restore)
 
     async def resize(self, group: str, desired: int | None, max_size: int | None) -> None:
         sizes: Any = {"DesiredCapacity": desired, "MaxSize": max_size}
@@ -111,7 +127,7 @@ class AwsCloud:
 
     async def terminate(self, instance: str, shrink: bool) -> None:
         await self._call(
-            lambda: self._aws.autoscaling.terminate_instance_in_auto_scaling_group(
+            lambda: self._aws.autoscaling_once.terminate_instance_in_auto_scaling_group(
                 InstanceId=instance, ShouldDecrementDesiredCapacity=shrink
             )
         )
@@ -124,6 +140,13 @@ class AwsCloud:
                 )
 
         await self._call(protect)
+
+    async def protect_new(self, group: str, protected: bool) -> None:
+        await self._call(
+            lambda: self._aws.autoscaling.update_auto_scaling_group(
+                AutoScalingGroupName=group, NewInstancesProtectedFromScaleIn=protected
+            )
+        )
 
     async def set_rebalancing(self, group: str, allowed: bool) -> None:
         def change() -> None:
@@ -197,6 +220,12 @@ class AwsCloud:
         result: T = await self._run(partial(translating_errors, work))
         return result
 
+    def _source(self, group: str) -> Source:
+        found = self._find(group)
+        if found is None:
+            raise CloudError("it has been deleted")
+        return source_of(self._aws, found)
+
     def _find(self, name: str) -> Fields | None:
         pages = self._aws.autoscaling.get_paginator("describe_auto_scaling_groups")
         for page in pages.paginate(AutoScalingGroupNames=[name]):
@@ -212,13 +241,23 @@ class AwsCloud:
         members = found.get("Instances", [])
         details = self._details([member["InstanceId"] for member in members])
         instances = [self._instance(each, details.get(each["InstanceId"])) for each in members]
+        suspended = [each["ProcessName"] for each in found.get("SuspendedProcesses", [])]
+        in_the_way, hazards = (
+            [*obstacles.of_group(found, suspended)],
+            [*obstacles.hazards_of(found)],
+        )
+        launching = Launching()
         try:
-            launching, obstacle = source_of(self._aws, found).read(), ""
+            source = source_of(self._aws, found)
+            launching = source.read()
+            in_the_way += obstacles.of_templates(source.templates())
         except UnswitchableError as error:  # Its interrupted hosts must still be drained.
-            launching, obstacle = Launching(), str(error)
+            in_the_way.append(str(error))
+        if (refreshes := self._refreshes(name)) is None:
+            hazards.append("allow autoscaling:DescribeInstanceRefreshes, or a refresh goes unseen")
+        in_the_way += obstacles.of_refreshes(refreshes or [])
         if not launching.types:  # They are chosen by their attributes.
             launching = replace(launching, types=sorted({i.type for i in instances if i.type}))
-        suspended = [each["ProcessName"] for each in found.get("SuspendedProcesses", [])]
         return Group(
             name,
             found["MinSize"],
@@ -229,9 +268,20 @@ class AwsCloud:
             launching,
             rebalances_zones=_REBALANCING not in suspended,
             protects_all=found.get("NewInstancesProtectedFromScaleIn", False),
-            obstacle=next(_obstacles(found, suspended), obstacle),
-            hazards=list(_hazards(found)),
+            obstacle=next(iter(in_the_way), ""),
+            hazards=hazards,
         )
+
+    def _refreshes(self, name: str) -> list[Any] | None:
+        """The latest. None if that is not allowed, as it need not be for an earlier release."""
+        client = self._aws.autoscaling
+        try:
+            reply = client.describe_instance_refreshes(AutoScalingGroupName=name)
+        except client.exceptions.ClientError as error:
+            if not error.response["Error"]["Code"].startswith("AccessDenied"):
+                raise
+            return None
+        return list(reply["InstanceRefreshes"])
 
     def _details(self, ids: Sequence[str]) -> dict[str, Any]:
         """A filter lets an id be unknown. With no id there is no call: it would list them all."""
@@ -264,31 +314,6 @@ class AwsCloud:
             details.get("PrivateIpAddress", ""),
             member.get("ProtectedFromScaleIn", False),
         )
-
-
-def _obstacles(group: Fields, suspended: Sequence[str]) -> Iterator[str]:
-    policy = group.get("MixedInstancesPolicy", {})
-    overrides = policy.get("LaunchTemplate", {}).get("Overrides", [])
-    if group.get("Status"):
-        yield "it is being deleted"
-    for process in ("Launch", "Terminate"):
-        if process in suspended:
-            yield f"its {process} process is suspended"
-    if group.get("DesiredCapacityType", "units") != "units" or any(
-        each.get("WeightedCapacity", "1") != "1" for each in overrides
-    ):
-        yield "its size is not a count of instances, so one cannot be swapped for one"
-    if group.get("WarmPoolConfiguration"):
-        yield "it has a warm pool, which cannot hold spot instances"
-    if policy.get("InstancesDistribution", {}).get("DistributionSegments"):
-        yield "it has distribution segments, which switching it would remove"
-
-
-def _hazards(group: Fields) -> Iterator[str]:
-    if group.get("CapacityRebalance"):
-        yield "capacity rebalancing is on, so AWS may terminate a host before it has drained"
-    if group.get("MaxInstanceLifetime"):
-        yield "it has a maximum instance lifetime, at which AWS terminates a host with no drain"
 
 
 def _batches(items: Sequence[str], size: int) -> Iterator[list[str]]:

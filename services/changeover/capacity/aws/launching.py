@@ -3,6 +3,7 @@
 An owner's template or configuration is never edited, since other groups may follow it. The group
 is pointed at a copy, whose name is a hash of what it holds, and back again when the original
 says what is wanted. Each copy names its original, so none of this needs a record of ours.
+A mixed-instances policy belongs to its group alone, and is edited in place.
 """
 
 import base64
@@ -29,13 +30,15 @@ class UnswitchableError(CloudError):
     """Trying again will not help."""
 
 
-def source_of(clients: Clients, group: Fields) -> "MixedPolicy | Template | Configuration":
+def source_of(clients: Clients, group: Fields) -> "Source":
     if group.get("MixedInstancesPolicy"):
         return MixedPolicy(clients, group)
     return (Template if group.get("LaunchTemplate") else Configuration)(clients, group)
 
 
 class MixedPolicy:
+    """A group that launches by a mixed-instances policy."""
+
     def __init__(self, clients: Clients, group: Fields) -> None:
         self._clients = clients
         self._group = group
@@ -58,24 +61,33 @@ class MixedPolicy:
             _number(split.get("SpotMaxPrice")),
             converts_itself=True,
             on_demand_base=split.get("OnDemandBaseCapacity", 0),
+            split=share if 0 < share < 100 else None,
         )
 
+    def templates(self) -> list[Fields]:
+        holders = _template_holders(self._policy)
+        return [_version(self._clients, each["LaunchTemplateSpecification"]) for each in holders]
+
     def switch(self, market: Market, max_price: float | None) -> None:
+        self.set_mix(0 if market == SPOT else 100, max_price)
+
+    def set_mix(self, share: int | None, max_price: float | None) -> None:
         policy = deepcopy(self._policy)
-        template = policy["LaunchTemplate"]
-        for holder in (template, *template.get("Overrides", [])):
-            if "LaunchTemplateSpecification" in holder:
-                holder["LaunchTemplateSpecification"] = _reference(
-                    holder["LaunchTemplateSpecification"]
-                )
+        for holder in _template_holders(policy):
+            holder["LaunchTemplateSpecification"] = _reference(
+                holder["LaunchTemplateSpecification"]
+            )
         split = policy.setdefault("InstancesDistribution", {})
-        split["OnDemandPercentageAboveBaseCapacity"] = 0 if market == SPOT else 100
+        if share is not None:
+            split["OnDemandPercentageAboveBaseCapacity"] = share
         if max_price is not None:
-            split["SpotMaxPrice"] = _text(max_price)
+            split["SpotMaxPrice"] = _text(max_price) if max_price else ""
         _update(self._clients, self._group, MixedInstancesPolicy=policy)
 
 
 class Template:
+    """A group that launches from a launch template."""
+
     def __init__(self, clients: Clients, group: Fields) -> None:
         self._clients = clients
         self._group = group
@@ -101,6 +113,9 @@ class Template:
         if self._is_ours and self._has_original:
             is_outdated = self._current["LaunchTemplateName"] != self._copy(market, max_price)[0]
         return Launching(market, _types(data), max_price, is_outdated=is_outdated)
+
+    def templates(self) -> list[Fields]:
+        return [self._original]
 
     def switch(self, market: Market, max_price: float | None) -> None:
         own_market, own_price = _market_of(self._original["LaunchTemplateData"])
@@ -153,6 +168,8 @@ class Template:
 
 
 class Configuration:
+    """A group that launches from a launch configuration."""
+
     def __init__(self, clients: Clients, group: Fields) -> None:
         self._clients = clients
         self._group = group
@@ -170,6 +187,9 @@ class Configuration:
         price = _number(self._current.get("SpotPrice"))
         market = ON_DEMAND if price is None else SPOT
         return Launching(market, _types(self._current), price, needs_max_price=True)
+
+    def templates(self) -> list[Fields]:
+        return []
 
     def switch(self, market: Market, max_price: float | None) -> None:
         wanted = {key: value for key, value in self._current.items() if key != "SpotPrice"}
@@ -215,10 +235,19 @@ class Configuration:
         return None
 
 
+Source = MixedPolicy | Template | Configuration
+
+
 def _update(clients: Clients, group: Fields, **fields: Any) -> None:
     clients.autoscaling.update_auto_scaling_group(
         AutoScalingGroupName=group["AutoScalingGroupName"], **fields
     )
+
+
+def _template_holders(policy: Fields) -> list[Fields]:
+    template = policy["LaunchTemplate"]
+    holders = (template, *template.get("Overrides", []))
+    return [holder for holder in holders if "LaunchTemplateSpecification" in holder]
 
 
 def _reference(template: Fields) -> Fields:

@@ -9,9 +9,9 @@ from changeover import api
 from changeover.cluster.drivers.interface import Reporter
 from changeover.runtime.clock import wait_for_event
 from changeover.runtime.errors import Code, ServiceError
-from changeover.runtime.feed import HEARTBEAT
+from changeover.runtime.rpc.watch import HEARTBEAT
+from changeover.specs.request_limits import MAX_PART_BYTES
 
-_BYTES_PER_MESSAGE = 2**20  # Most clients refuse a message of over 4 MiB.
 _MAX_UNSENT_OPERATIONS = 200_000
 
 
@@ -25,13 +25,15 @@ class _Session:
 
 def _take_some(operations: list[api.Operation]) -> list[api.Operation]:
     sizes = itertools.accumulate(operation.ByteSize() for operation in operations)
-    fitting = sum(1 for _ in itertools.takewhile(lambda size: size <= _BYTES_PER_MESSAGE, sizes))
+    fitting = sum(1 for _ in itertools.takewhile(lambda size: size <= MAX_PART_BYTES, sizes))
     taken = operations[: max(fitting, 1)]
     del operations[: len(taken)]
     return taken
 
 
 class ExternalDriver:
+    """Streams operations to whichever integration is attached."""
+
     name = "external"
     runs_images = True  # That is for the integration to say, by failing the task.
 

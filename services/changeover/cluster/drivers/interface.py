@@ -1,13 +1,15 @@
 """What a driver is. It speaks the same Operations and Reports as an external integration does."""
 
 from collections.abc import Collection, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from changeover import api
 from changeover.internal.v1.config_pb2 import ClusterConfig
 
 
 class Reporter(Protocol):
+    """What a driver tells of its engine."""
+
     def connected(self, all_hosts: Collection[str] | None = None) -> None:
         """Operations may flow. With `all_hosts`, any other host on record is retired."""
 
@@ -18,6 +20,8 @@ class Reporter(Protocol):
 
 
 class Driver(Protocol):
+    """Connects one cluster to its engine."""
+
     name: str
     makes_offers: bool
     runs_images: bool
@@ -34,6 +38,15 @@ class Driver(Protocol):
         """None if this driver keeps no logs."""
 
 
+@runtime_checkable
+class PreviewsEvictions(Protocol):
+    """A driver that can tell what an Evacuate would do."""
+
+    async def preview_evictions(
+        self, request: api.PreviewEvictionsRequest
+    ) -> api.PreviewEvictionsResponse: ...
+
+
 def made_up_hosts(config: ClusterConfig) -> list[api.Host]:
     """The hosts of a driver that has no real ones, dealt round the zones."""
     hosts = []
@@ -48,7 +61,16 @@ def made_up_hosts(config: ClusterConfig) -> list[api.Host]:
     return hosts
 
 
-def ended(task_id: str, reason: api.Task.EndReason.ValueType, message: str = "") -> api.TaskStatus:
+def ended(
+    task_id: str,
+    reason: api.Task.EndReason.ValueType,
+    message: str = "",
+    exit_status: int | None = None,
+) -> api.TaskStatus:
     return api.TaskStatus(
-        task_id=task_id, state=api.Task.STATE_ENDED, end_reason=reason, message=message
+        task_id=task_id,
+        state=api.Task.STATE_ENDED,
+        end_reason=reason,
+        message=message,
+        exit_status=exit_status,
     )

@@ -9,13 +9,17 @@ from changeover.cluster.delays import Delays
 from changeover.cluster.drivers.interface import Reporter, ended, made_up_hosts
 from changeover.internal.v1.config_pb2 import ClusterConfig
 from changeover.runtime.clock import Clock
+from changeover.specs.clusters import all_task_options
 from changeover.specs.units import nanos
 
 _STARTING, _RUNNING = api.Task.STATE_STARTING, api.Task.STATE_RUNNING
 _HEALTHY = api.Task.HEALTH_HEALTHY
+_HOSTS_PER_REPORT = 2000
 
 
 class SimDriver:
+    """A Driver whose tasks exist only in memory."""
+
     name = "sim"
     makes_offers = False
     runs_images = True
@@ -32,7 +36,10 @@ class SimDriver:
     async def run(self, reporter: Reporter) -> None:
         self._reporter = reporter
         hosts = made_up_hosts(self._config)
-        reporter.report(api.Report(hosts=hosts))
+        reporter.report(api.Report(features=all_task_options()))
+        for start in range(0, len(hosts), _HOSTS_PER_REPORT):
+            reporter.report(api.Report(hosts=hosts[start : start + _HOSTS_PER_REPORT]))
+            await asyncio.sleep(0)
         reporter.connected({host.name for host in hosts})
         async with asyncio.TaskGroup() as group:
             group.create_task(self._finish_starting())
@@ -50,7 +57,7 @@ class SimDriver:
                 self._starting.cancel(operation.kill.task_id)
                 self._stopping.start(operation.kill.task_id)
             elif kind == "reconcile":
-                for assignment in operation.reconcile.tasks:
+                for assignment in operation.reconcile.tasks[:]:
                     self._reconcile(assignment.task, report)
             elif kind == "destroy":
                 report.destroy_outcomes.add(reservation_id=operation.destroy.reservation.id)
@@ -81,13 +88,13 @@ class SimDriver:
             self._reporter.report(report)
 
     def _reconcile(self, task: api.Task, report: api.Report) -> None:
-        if task.id in self._starting:
-            report.tasks.add(task_id=task.id, state=_STARTING)
+        if (task_id := task.id) in self._starting:
+            report.tasks.add(task_id=task_id, state=_STARTING)
         # Real tasks outlive the control plane, so one that was running is taken to be so still.
-        elif task.id in self._running or task.state == _RUNNING:
-            self._run(task.id, report)
+        elif task.state == _RUNNING or task_id in self._running:
+            self._run(task_id, report)
         else:
-            report.tasks.append(ended(task.id, api.Task.END_REASON_GONE))
+            report.tasks.append(ended(task_id, api.Task.END_REASON_GONE))
 
     def _run(self, task_id: str, report: api.Report) -> None:
         self._running.add(task_id)

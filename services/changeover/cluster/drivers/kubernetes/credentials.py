@@ -13,10 +13,12 @@ from subprocess import DEVNULL, PIPE
 from lightkube.config.client_adapter import verify_cluster
 from lightkube.config.kubeconfig import KubeConfig, SingleConfig
 from lightkube.config.models import User, UserExec
+from ruamel.yaml import YAML
 
 from changeover.internal.v1.kubernetes_pb2 import KubernetesConfig
 
 _PLUGIN_SECONDS = 60
+_IMPERSONATION = {"as", "as-uid", "as-groups", "as-user-extra"}
 
 
 class CredentialsError(Exception):
@@ -36,6 +38,8 @@ async def load_credentials(config: KubernetesConfig) -> Credentials:
         chosen = _chosen(config)
         user = chosen.user or User()
         tls = verify_cluster(chosen.cluster, user, chosen.abs_file)
+        # Python 3.13 turns this on, and then refuses the authority of an older EKS cluster.
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
         authorization = await _authorization(chosen, user)
     except CredentialsError:
         raise
@@ -57,7 +61,16 @@ def _chosen(config: KubernetesConfig) -> SingleConfig:
         chosen = None
     if chosen is None:
         raise CredentialsError("outside a pod, set `kubernetes.kubeconfig_file` or KUBECONFIG")
+    if chosen.fname and file:
+        _refuse_impersonation(chosen.fname, chosen.context.user)
     return chosen
+
+
+def _refuse_impersonation(file: Path, user: str | None) -> None:
+    """The library drops these keys, which would leave us with more rights than were meant."""
+    for entry in YAML(typ="safe").load(file).get("users") or ():
+        if entry["name"] == user and (keys := _IMPERSONATION & entry["user"].keys()):
+            raise CredentialsError(f"`{min(keys)}` is not supported; use that user's credentials")
 
 
 async def _authorization(chosen: SingleConfig, user: User) -> str:

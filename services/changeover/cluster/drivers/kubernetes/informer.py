@@ -2,34 +2,40 @@
 
 import asyncio
 from collections.abc import Callable
+from http import HTTPStatus
 
-from changeover.cluster.drivers.kubernetes.server import (
+from changeover.cluster.drivers.kubernetes.api_client import (
     NO_ANSWER,
     SILENCE_SECONDS,
+    ApiClient,
     ApiError,
-    ApiServer,
     decoded,
 )
 from changeover.specs.pods import Json
 
-_PAGE_SIZE = 500
 _WATCH_SECONDS = SILENCE_SECONDS - 10
 _FIRST_RETRY_SECONDS = 0.2
 _LONGEST_RETRY_SECONDS = 5
+_FORBIDDEN_RETRY_SECONDS = 55  # More, once it is plain that the right is not just on its way.
 _SOUND_WATCH_SECONDS = 1
 
 Key = tuple[str, str]  # The namespace, if any, and the name.
+Watch = tuple[str, Callable[[Key, Json | None], None]]  # A path, and what to do with each change.
 
 
 class Informer:
+    """Hands every change to one kind of object to its caller."""
+
     def __init__(
         self,
-        server: ApiServer,
+        server: ApiClient,
         path: str,
         on_change: Callable[[Key, Json | None], None],
         on_trouble: Callable[[], None],
+        **filters: str,
     ) -> None:
         """`on_change` is given None for an object that has gone."""
+        self._filters = filters
         self.trouble = f"{path} has not been listed yet"  # Empty while what was told is current.
         self._server = server
         self._path = path
@@ -50,16 +56,15 @@ class Informer:
                 # Our place is too old (410), or the server is away. Even if a watch could resume
                 # afterwards, only a new list would tell us when we had caught up.
                 self._set_trouble(f"cannot follow {self._path}: {error}")
+                if error.code == HTTPStatus.FORBIDDEN and pause >= _LONGEST_RETRY_SECONDS:
+                    await asyncio.sleep(_FORBIDDEN_RETRY_SECONDS)
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 
     async def _list(self) -> None:
         listed: set[Key] = set()
-        query: dict[str, str | int] = {"limit": _PAGE_SIZE}
-        while query.get("continue") != "":
-            page = await self._server.call("GET", self._path, None, **query)
+        async for page in self._server.pages(self._path, **self._filters):
             listed.update(map(self._put, page.get("items") or ()))
-            query["continue"] = page["metadata"].get("continue", "")
             self._version = page["metadata"]["resourceVersion"]
         for key in sorted(self._known - listed):
             self._remove(key)
@@ -75,11 +80,13 @@ class Informer:
                 resourceVersion=self._version,
                 allowWatchBookmarks="true",
                 timeoutSeconds=_WATCH_SECONDS,
+                **self._filters,
             ) as lines:
                 has_opened = True
                 self._set_trouble("")
                 async for line in lines:
                     self._take(decoded(line))
+                    await asyncio.sleep(0)  # Lines come in bursts, and the webhook must not wait.
         except ApiError as error:
             if error.code != NO_ANSWER or not has_opened or loop.time() - began > SILENCE_SECONDS:
                 raise

@@ -5,8 +5,7 @@ from collections import deque
 from datetime import UTC, datetime
 
 from changeover import api
-from changeover.cluster.drivers.kubernetes.server import ApiServer
-from changeover.specs.pods import MAIN_CONTAINER
+from changeover.cluster.drivers.kubernetes.api_client import ApiClient
 from changeover.specs.units import SECOND
 
 _TAIL_LINES = 10_000
@@ -14,9 +13,9 @@ _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[-+]\d
 
 
 async def read_log(
-    server: ApiServer, path: str, offset: int | None, max_bytes: int
+    server: ApiClient, path: str, container: str, offset: int | None, max_bytes: int
 ) -> api.ReadLogResponse:
-    query: dict[str, str | int] = {"container": MAIN_CONTAINER, "timestamps": "true"}
+    query: dict[str, str | int] = {"container": container, "timestamps": "true"}
     if offset is None:
         query["tailLines"] = _TAIL_LINES
     else:

@@ -1,24 +1,27 @@
 """The pod for a task, and the claim for a volume. Pure."""
 
 import json
-import math
 import posixpath
 import re
-
-from google.protobuf.duration_pb2 import Duration
+from pathlib import PurePosixPath
 
 from changeover import api
 from changeover.cluster.drivers.kubernetes import names
+from changeover.cluster.drivers.kubernetes.probes import (
+    literal,
+    note_on_checks,
+    seconds_served_after_deletion,
+    set_probes,
+    set_stop_hooks,
+    shell,
+)
 from changeover.internal.v1.kubernetes_pb2 import KubernetesConfig
 from changeover.specs.pods import MAIN_CONTAINER, Json, left_for_main, plain, quantities_of
 from changeover.specs.resources import BUILT_IN, amounts_of
-from changeover.specs.units import SECOND, nanos
 from changeover.specs.variables import variables_of
 
 SANDBOX = "/mnt/sandbox"
 
-_USUAL_FAILURES = 3
-_NO_LIMIT = 2**31 - 1
 _PORT_NAME = re.compile(r"(?=.*[a-z])(?!port\d+$)(?!.*--)[a-z0-9]([a-z0-9-]{0,13}[a-z0-9])?")
 # Left to itself, Kubernetes deletes a lost node's pods after five minutes. We go by `lost_after`.
 _OUTLAST_NODE_TROUBLE = [
@@ -27,7 +30,7 @@ _OUTLAST_NODE_TROUBLE = [
 ]
 
 
-def pod_for(assignment: api.Assignment, config: KubernetesConfig, owner_uid: str) -> Json:
+def pod_for(assignment: api.Assignment, config: KubernetesConfig) -> Json:
     task, spec = assignment.task, assignment.spec
     template = plain(spec.pod_template)
     metadata, pod = template.get("metadata", {}), template.get("spec", {})
@@ -38,27 +41,27 @@ def pod_for(assignment: api.Assignment, config: KubernetesConfig, owner_uid: str
     _set_resources(main, pod, spec)
     _set_program(main, assignment)
     _set_mounts(main, pod, assignment)
-    if spec.HasField("health_check"):
-        _set_probes(main, spec.health_check, task)
+    _select_node_for_ephemeral_claims(pod, task.host)
+    _set_working_dir(main, pod, spec)
+    set_probes(main, pod, assignment)
+    set_stop_hooks(main, pod, spec)
     pod.setdefault("enableServiceLinks", False)  # Their variables can collide with ours.
-    pod |= {
-        "nodeName": task.host,
-        "restartPolicy": "Never",
-        "terminationGracePeriodSeconds": whole_seconds(spec.kill_grace),
-    }
+    pod |= {"nodeName": task.host, "restartPolicy": "Never"}
     _extend(pod, "readinessGates", [{"conditionType": names.SERVING_GATE}])
     _extend(pod, "tolerations", _OUTLAST_NODE_TROUBLE)
     labels = names.labels_of(task.cluster, task.app)
     labels[names.VERSION_LABEL] = names.label_value(task.version)
-    owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": names.OWNER, "uid": owner_uid}
+    annotations = metadata.get("annotations", {}) | _note(assignment)
+    if config.HasField("webhook") and not spec.volumes:
+        # Or cluster-autoscaler would keep every node that has one: it does not know their owner.
+        annotations.setdefault(names.SAFE_TO_EVICT, "true")
     return {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
             "name": names.object_name(task.id),
             "labels": metadata.get("labels", {}) | labels,
-            "annotations": metadata.get("annotations", {}) | _note(assignment),
-            "ownerReferences": [{**owner, "controller": True}],
+            "annotations": annotations,
         },
         "spec": pod,
     }
@@ -74,30 +77,20 @@ def claim_for(task: api.Task, volume: api.Volume, config: KubernetesConfig) -> J
     metadata = {
         "name": names.claim_name(task.reservation_id, volume.path),
         "labels": names.labels_of(task.cluster, task.app),
-        # A class that waits for its first consumer expects the scheduler to say this.
-        "annotations": {"volume.kubernetes.io/selected-node": task.host},
+        "annotations": {names.SELECTED_NODE: task.host},
     }
     return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}
 
 
-def whole_seconds(length: Duration) -> int:
-    """Rounded up, and never 0: to a deletion that would mean forgetting a pod that still runs."""
-    return max(math.ceil(nanos(length) / SECOND), 1)
-
-
 def _note(assignment: api.Assignment) -> dict[str, str]:
     """Enough to report on the pod, and to adopt it, with no other record of its task."""
-    task, spec, check = assignment.task, assignment.spec, assignment.spec.health_check
+    task, spec = assignment.task, assignment.spec
     note: Json = {"id": task.id, "app": task.app, "slot": task.slot, "ports": list(task.ports)}
     note["owner"] = task.owner or None
     note["amounts"] = {name: n for name, n in amounts_of(spec.resources).items() if n}
-    if spec.HasField("health_check") and check.max_failures:
-        interval = whole_seconds(check.interval)
-        note["first_ready_within"] = (
-            whole_seconds(check.grace_period) + check.max_failures * interval
-        )
-        # A kubelet that restarts calls its pods unready until it has probed them again.
-        note["ready_again_within"] = 2 * interval + whole_seconds(check.timeout)
+    note |= note_on_checks(spec)
+    if seconds := seconds_served_after_deletion(spec):
+        note["serves_after_deletion"] = seconds
     return {names.TASK_ANNOTATION: json.dumps(note, separators=(",", ":"))}
 
 
@@ -113,16 +106,16 @@ def _set_resources(main: Json, pod: Json, spec: api.TaskSpec) -> None:
 def _set_program(main: Json, assignment: api.Assignment) -> None:
     task, spec = assignment.task, assignment.spec
     if spec.command:
-        main["command"] = _shell(spec.command)
+        main["command"] = shell(spec.command)
     elif spec.args:
-        main["args" if spec.image else "command"] = list(map(_literal, spec.args))
+        main["args" if spec.image else "command"] = list(map(literal, spec.args))
     if spec.container.force_pull:
         main["imagePullPolicy"] = "Always"
     if spec.container.privileged:
         main.setdefault("securityContext", {})["privileged"] = True
 
     variables = variables_of(assignment, SANDBOX)
-    sources: Json = {name: {"value": _literal(value)} for name, value in variables.items()}
+    sources: Json = {name: {"value": literal(value)} for name, value in variables.items()}
     if spec.marathon_variables and "HOST" not in spec.env:
         sources["HOST"] = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     for name, secret in spec.secret_env.items():
@@ -144,49 +137,52 @@ def _set_program(main: Json, assignment: api.Assignment) -> None:
 def _set_mounts(main: Json, pod: Json, assignment: api.Assignment) -> None:
     task, spec = assignment.task, assignment.spec
 
-    def mount(name: str, source: Json, path: str, read_only: bool = False) -> None:
+    def mount(name: str, path: str, read_only: bool = False, sub_path: str = ".") -> None:
         where = posixpath.join(main.get("workingDir", SANDBOX), path)
-        _extend(pod, "volumes", [{"name": name, **source}])
-        _extend(main, "volumeMounts", [{"name": name, "mountPath": where, "readOnly": read_only}])
+        added = {"name": name, "mountPath": where, "readOnly": read_only}
+        _extend(main, "volumeMounts", [added | ({} if sub_path == "." else {"subPath": sub_path})])
 
-    if spec.volumes or spec.marathon_variables:
-        mount("changeover-sandbox", {"emptyDir": {}}, SANDBOX)
+    def add_volume(name: str, source: Json, path: str, read_only: bool = False) -> None:
+        _extend(pod, "volumes", [{"name": name, **source}])
+        mount(name, path, read_only)
+
+    sources = [PurePosixPath(each.host_path) for each in spec.container.mounts]
+    if spec.volumes or spec.marathon_variables or not all(s.is_absolute() for s in sources):
+        add_volume("changeover-sandbox", {"emptyDir": {}}, SANDBOX)
     if spec.volumes:
         main.setdefault("workingDir", SANDBOX)
+    in_sandbox = {}
     for index, volume in enumerate(spec.volumes):
+        name = in_sandbox[PurePosixPath(volume.path)] = f"changeover-volume-{index}"
         claim = {"claimName": names.claim_name(task.reservation_id, volume.path)}
-        mount(f"changeover-volume-{index}", {"persistentVolumeClaim": claim}, volume.path)
-    for index, each in enumerate(spec.container.mounts):
-        source = {"hostPath": {"path": each.host_path}}
-        mount(f"changeover-mount-{index}", source, each.container_path, each.read_only)
+        add_volume(name, {"persistentVolumeClaim": claim}, volume.path)
+    in_sandbox[PurePosixPath()] = "changeover-sandbox"
+    for index, (each, source) in enumerate(zip(spec.container.mounts, sources, strict=True)):
+        if source.is_absolute():
+            on_host = {"hostPath": {"path": each.host_path}}
+            add_volume(f"changeover-mount-{index}", on_host, each.container_path, each.read_only)
+        else:  # As on Mesos, it is in the task's directory, and so may be one of its volumes.
+            root = next(root for root in in_sandbox if source.is_relative_to(root))
+            inside = str(source.relative_to(root))
+            mount(in_sandbox[root], each.container_path, each.read_only, inside)
 
 
-def _set_probes(main: Json, check: api.HealthCheck, task: api.Task) -> None:
-    probe: Json = {"timeoutSeconds": whole_seconds(check.timeout)}
-    if check.command:
-        probe["exec"] = {"command": _shell(check.command)}
-    elif check.tcp:
-        probe["tcpSocket"] = {"port": check.port or task.ports[check.port_index]}
-    else:
-        probe["httpGet"] = {
-            "port": check.port or task.ports[check.port_index],
-            "path": check.http or check.https,
-            "scheme": "HTTPS" if check.https else "HTTP",
-        }
-    period, failures = whole_seconds(check.interval), check.max_failures or _USUAL_FAILURES
-    main["readinessProbe"] = {**probe, "periodSeconds": period, "failureThreshold": failures}
-    if period > 1:
-        # Only to notice the first pass sooner. It never gives up, since that would be a kill.
-        main["startupProbe"] = {**probe, "periodSeconds": 1, "failureThreshold": _NO_LIMIT}
+def _select_node_for_ephemeral_claims(pod: Json, node: str) -> None:
+    for volume in pod.get("volumes", ()):
+        if claim := volume.get("ephemeral", {}).get("volumeClaimTemplate"):
+            claim.setdefault("metadata", {}).setdefault("annotations", {})[names.SELECTED_NODE] = (
+                node
+            )
 
 
-def _shell(command: str) -> list[str]:
-    return ["/bin/sh", "-c", "--", _literal(command)]
-
-
-def _literal(text: str) -> str:
-    """The kubelet would expand `$(NAME)`, and read `$$` as `$`."""
-    return text.replace("$", "$$")
+def _set_working_dir(main: Json, pod: Json, spec: api.TaskSpec) -> None:
+    """After the mounts, which stay where they would be without it."""
+    if not spec.working_dir:
+        return
+    main["workingDir"] = posixpath.join(SANDBOX, spec.working_dir)
+    if not any(mount.get("mountPath") == SANDBOX for mount in main.get("volumeMounts", ())):
+        _extend(pod, "volumes", [{"name": "changeover-sandbox", "emptyDir": {}}])
+        _extend(main, "volumeMounts", [{"name": "changeover-sandbox", "mountPath": SANDBOX}])
 
 
 def _extend(parent: Json, key: str, items: list[Json]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from typing import TypeGuard
 
 from changeover.specs.pods import OUR_PREFIX
 
@@ -11,6 +12,12 @@ VERSION_LABEL = f"{OUR_PREFIX}version"
 TASK_ANNOTATION = f"{OUR_PREFIX}task"
 CORDON_ANNOTATION = f"{OUR_PREFIX}cordoned-by"
 SERVING_GATE = f"{OUR_PREFIX}serving"
+PLACEHOLDER_LABEL = f"{OUR_PREFIX}placeholder"  # Its value is the app.
+HOSTNAME_LABEL = "kubernetes.io/hostname"
+TOPOLOGY_LABELS = {"zone": "topology.kubernetes.io/zone", "region": "topology.kubernetes.io/region"}
+# A class that waits for its first consumer expects the scheduler to put this on the claim.
+SELECTED_NODE = "volume.kubernetes.io/selected-node"
+SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 # kubectl drains only pods that have a controller. This ConfigMap stands in for one.
 OWNER = "changeover-pods"
 
@@ -21,6 +28,14 @@ _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?")
 
 def object_name(ours: str) -> str:
     return ours if len(ours) <= _LONGEST and _OBJECT_NAME.fullmatch(ours) else _disguised(ours)
+
+
+def is_object_name(text: object) -> TypeGuard[str]:
+    return isinstance(text, str) and bool(_OBJECT_NAME.fullmatch(text))
+
+
+def placeholder_name(task_id: str) -> str:
+    return _disguised(f"placeholder/{task_id}")
 
 
 def label_value(ours: str) -> str:

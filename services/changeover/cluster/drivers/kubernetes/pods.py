@@ -6,19 +6,18 @@ from changeover import api
 from changeover.cluster.drivers.interface import ended
 from changeover.cluster.drivers.kubernetes import names
 from changeover.cluster.drivers.kubernetes.endpoints import Endpoints
-from changeover.cluster.drivers.kubernetes.manifests import whole_seconds
+from changeover.cluster.drivers.kubernetes.launcher import Launcher
 from changeover.cluster.drivers.kubernetes.nodes import Nodes
-from changeover.cluster.drivers.kubernetes.server import ApiError
-from changeover.cluster.drivers.kubernetes.sightings import Finding, Sighting, health_of
-from changeover.cluster.drivers.kubernetes.volumes import Volumes
+from changeover.cluster.drivers.kubernetes.pod_status import Finding, PodStatus, health_of
+from changeover.cluster.drivers.kubernetes.probes import whole_seconds
 from changeover.cluster.drivers.kubernetes.workers import Workers
 from changeover.cluster.drivers.kubernetes.writer import PodWriter
 from changeover.internal.v1.kubernetes_pb2 import KubernetesConfig
-from changeover.runtime.clock import Agenda
-from changeover.runtime.service import Environment
+from changeover.runtime.environment import Environment
+from changeover.runtime.work_queue import WorkQueue
 from changeover.specs.clusters import POD_SLOTS
 from changeover.specs.pods import Json
-from changeover.specs.records import copy_of
+from changeover.specs.predicates import copy_of
 from changeover.specs.resources import Room
 from changeover.specs.units import HOUR, MILLISECOND, nanos
 
@@ -26,6 +25,7 @@ Task = api.Task
 
 # A finished pod is kept for its log until its task is forgotten; or this long, if we miss that.
 _KEEP_FINISHED = 2 * HOUR
+_LAUNCH_AGAIN = 500 * MILLISECOND
 _KILL_FOLLOWS_WITHIN = 250 * MILLISECOND
 
 
@@ -45,7 +45,8 @@ class _Pod:
     is_on_record: bool = False
     launch_is_in_doubt: bool = False
     uid: str = ""
-    seen: Sighting | None = None
+    seen: PodStatus | None = None
+    warning: str = ""  # The kubelet's latest, since the pod last started or became ready.
     was_ready: bool = False
     unready_since: int | None = None
     unpublished_at: int = 0
@@ -54,26 +55,28 @@ class _Pod:
 
 
 class Pods:
+    """Our pods, by name."""
+
     def __init__(
         self,
         env: Environment,
         config: KubernetesConfig,
         writer: PodWriter,
-        volumes: Volumes,
+        launcher: Launcher,
         nodes: Nodes,
     ) -> None:
         self.workers = Workers(env, config.concurrent_requests, self._step)
-        self.to_report = Agenda(env.clock)  # By the pod's name.
+        self.to_report = WorkQueue(env.clock)  # By the pod's name.
         self._clock = env.clock
         self._log = env.log
         self._config = config
         self._writer = writer
-        self._volumes = volumes
+        self._launcher = launcher
         self._nodes = nodes
         self._endpoints = Endpoints()
         self._pods: dict[str, _Pod] = {}
         self._on_node: dict[str, set[str]] = {}
-        self._last_words: dict[str, api.TaskStatus] = {}  # Of those that no longer exist.
+        self._final_statuses: dict[str, api.TaskStatus] = {}  # Of those that no longer exist.
 
     # What is wanted
 
@@ -112,10 +115,13 @@ class Pods:
 
     # Evictions
 
-    def is_guarded(self, name: str) -> bool:
+    def needs_gate(self, name: str) -> bool:
         """Whether evicting this pod would stop a task that the gate has not let go."""
         pod = self._pods.get(name)
         return pod is not None and pod.discard_at is None and not (pod.seen and pod.seen.is_deleted)
+
+    def node_of(self, name: str) -> str:
+        return self._pods[name].node
 
     def request_eviction(self, name: str) -> None:
         self._pods[name].evict_until = self._clock() + nanos(self._config.eviction_patience)
@@ -129,7 +135,7 @@ class Pods:
 
     # What is seen
 
-    def see(self, name: str, seen: Sighting | None) -> None:
+    def see(self, name: str, seen: PodStatus | None) -> None:
         if seen is None:
             if name in self._pods and self._pods[name].seen:
                 self._vanish(name)
@@ -137,6 +143,8 @@ class Pods:
         pod = self._entry(name, seen.note.id, seen.node)
         if seen == pod.seen:
             return
+        if seen.is_ready or (pod.seen and seen.is_running != pod.seen.is_running):
+            pod.warning = ""
         pod.seen, pod.uid, pod.launch = seen, seen.uid, None
         pod.was_ready |= seen.containers_are_ready
         if seen.is_deleted and not pod.killed_at:
@@ -146,22 +154,30 @@ class Pods:
             pod.discard_at = self._clock() + (_KEEP_FINISHED if has_log else 0)
         self._changed(name)
 
+    def see_event(self, event: Json) -> None:
+        """A pod's status does not say why a volume is not mounted, or why a probe fails."""
+        about = event["involvedObject"]
+        pod = self._pods.get(about.get("name", ""))
+        if pod and pod.uid == about.get("uid"):
+            pod.warning = f"{event.get('reason', '')}: {event.get('message', '').strip()}"
+            self.to_report.soon(about["name"])
+
     def see_slice(self, name: str, found: Json | None) -> None:
         for left in self._endpoints.put_slice(name, found):
             if pod := self._pods.get(left):
                 pod.unpublished_at = self._clock()
-                self.workers.agenda.soon(left)
+                self.workers.queue.soon(left)
 
-    def can_have_log(self, name: str) -> bool:
+    def container_with_log(self, name: str) -> str | None:
         seen = self._pods[name].seen if name in self._pods else None
-        return seen is not None and self._is_in_reach(seen.node)
+        return seen.log_container if seen and self._is_in_reach(seen.node) else None
 
     def names(self) -> list[str]:
-        return [*self._last_words, *self._pods]
+        return [*self._final_statuses, *self._pods]
 
     def status_of(self, name: str) -> api.TaskStatus | None:
-        if name in self._last_words:
-            return self._last_words.pop(name)
+        if name in self._final_statuses:
+            return self._final_statuses.pop(name)
         pod = self._pods.get(name)
         if pod is None or not (pod.seen or pod.launch or pod.uid):
             return None
@@ -173,7 +189,9 @@ class Pods:
             if status.eviction_requested:
                 self.to_report.at(name, pod.evict_until)
         if pod.seen:
-            status.address, status.message = pod.seen.address, pod.seen.message
+            status.address, status.message = pod.seen.address, pod.seen.message or pod.warning
+            if pod.seen.exit_status is not None:
+                status.exit_status = pod.seen.exit_status
             if not pod.is_on_record:
                 status.adoption.CopyFrom(_adoption(pod.seen))
         if not self._is_in_reach(pod.node):
@@ -181,20 +199,22 @@ class Pods:
         elif pod.seen and pod.seen.is_running:
             status.state = Task.STATE_RUNNING
             status.health, status.message, changes_at = self._health(pod, pod.seen)
+            status.unready = pod.seen.fails_readiness
             if changes_at:
                 self.to_report.at(name, changes_at)
         return status
 
-    def _health(self, pod: _Pod, seen: Sighting) -> Finding:
+    def _health(self, pod: _Pod, seen: PodStatus) -> Finding:
         now = self._clock()
         if not self._nodes.by_name[pod.node].is_ready:
             pod.unready_since = None
             return Finding(Task.HEALTH_UNKNOWN, "its node is not ready")
         pod.unready_since = None if seen.containers_are_ready else pod.unready_since or now
-        finding = health_of(seen, pod.was_ready, pod.unready_since or now, now)
+        finding = health_of(seen, pod.was_ready, pod.unready_since or now, now, pod.warning)
         if pod.killed_at and finding.health == Task.HEALTH_FAILING:
             return Finding(Task.HEALTH_UNKNOWN, finding.message)  # It is only doing as it was told.
-        if finding.health == Task.HEALTH_HEALTHY and pod.serving and not seen.is_ready:
+        is_well = finding.health == Task.HEALTH_HEALTHY and not seen.fails_readiness
+        if is_well and pod.serving and not seen.is_ready:
             return Finding(Task.HEALTH_UNKNOWN, "its pod is returning to service")
         return finding
 
@@ -228,7 +248,7 @@ class Pods:
         until = pod.withdrawn_at + _KILL_FOLLOWS_WITHIN
         if pod.serving or name in self._endpoints or self._clock() >= until:
             return False
-        self.workers.agenda.at(name, until)
+        self.workers.queue.at(name, until)
         return True
 
     async def _create(self, name: str, pod: _Pod, assignment: api.Assignment) -> None:
@@ -237,20 +257,19 @@ class Pods:
             self._end(name, ended(pod.task_id, Task.END_REASON_KILLED))
             return
         was_in_doubt, pod.launch_is_in_doubt = pod.launch_is_in_doubt, True
-        try:
-            if not (refusal := await self._volumes.prepare(assignment)):
-                pod.uid = await self._writer.create(assignment)
-        except ApiError as error:
-            if not error.is_refusal:
-                raise
-            refusal = str(error)
-            if was_in_doubt or error.reason == "AlreadyExists":
-                pod.uid = await self._writer.find(name)
+        waited = self._clock() - nanos(assignment.task.create_time)
+        outcome = await self._launcher.attempt(assignment, waited)
+        if outcome.uid:
+            pod.uid = outcome.uid
+        elif was_in_doubt or outcome.name_is_taken:
+            pod.uid = await self._writer.find(name)
+        if not (pod.uid or outcome.refusal):
+            pod.launch_is_in_doubt = was_in_doubt
+            self.workers.queue.after(name, _LAUNCH_AGAIN)
+            return
         pod.launch = None
         if not (pod.uid or pod.seen) and self._pods.get(name) is pod:
-            lacks_room = "exceeded quota" in refusal
-            reason = Task.END_REASON_OFFER_LOST if lacks_room else Task.END_REASON_EXITED
-            self._end(name, ended(pod.task_id, reason, refusal))
+            self._end(name, ended(pod.task_id, outcome.end_reason, outcome.refusal))
 
     def _time_to_signal(self, name: str, pod: _Pod) -> int:
         if not self._is_in_reach(pod.node):
@@ -262,11 +281,14 @@ class Pods:
 
     async def _delete_at(self, when: int, name: str, pod: _Pod) -> None:
         if self._clock() < when:
-            self.workers.agenda.at(name, when)
+            self.workers.queue.at(name, when)
             return
         if name in self._endpoints and pod.discard_at is None:
             self._log.warning("stopping a pod that is still in an EndpointSlice", pod=name)
-        await self._writer.delete(name, pod.uid, pod.kill_grace)
+        grace = pod.kill_grace
+        if grace and pod.seen:
+            grace += pod.seen.note.serves_after_deletion
+        await self._writer.delete(name, pod.uid, grace)
         pod.deletion_is_sent = True
 
     # Bookkeeping
@@ -285,12 +307,12 @@ class Pods:
 
     def _changed(self, name: str) -> None:
         self.to_report.soon(name)
-        self.workers.agenda.soon(name)
+        self.workers.queue.soon(name)
 
     def _discard(self, name: str) -> None:
         if name in self._pods and self._pods[name].discard_at is not None:
             self._pods[name].discard_at = 0
-            self.workers.agenda.soon(name)
+            self.workers.queue.soon(name)
 
     def _vanish(self, name: str) -> None:
         self._end(name, _end_of(self._pods[name]))
@@ -300,8 +322,8 @@ class Pods:
         self._on_node[pod.node].discard(name)
         if not self._on_node[pod.node]:
             del self._on_node[pod.node]
-        self._last_words[name] = status
-        self.workers.agenda.cancel(name)
+        self._final_statuses[name] = status
+        self.workers.queue.cancel(name)
         self.to_report.cancel(name)
         self.to_report.soon(name)
 
@@ -314,13 +336,13 @@ def _end_of(pod: _Pod) -> api.TaskStatus:
     if seen is None:  # GONE, even if it was killed: only that can be taken back if it turns up.
         return ended(pod.task_id, Task.END_REASON_GONE, "it has no pod")
     if pod.killed_at:
-        return ended(pod.task_id, Task.END_REASON_KILLED, seen.message)
+        return ended(pod.task_id, Task.END_REASON_KILLED, seen.message, seen.exit_status)
     if seen.is_deleted or not seen.end_reason:
         return ended(pod.task_id, Task.END_REASON_GONE, "its pod was deleted")
-    return ended(pod.task_id, seen.end_reason, seen.message)
+    return ended(pod.task_id, seen.end_reason, seen.message, seen.exit_status)
 
 
-def _adoption(seen: Sighting) -> api.Adoption:
+def _adoption(seen: PodStatus) -> api.Adoption:
     note = seen.note
     used = Room({**note.amounts, POD_SLOTS: 1000}).capacity()
     return api.Adoption(

@@ -4,9 +4,9 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
-from changeover.cluster.drivers.kubernetes.server import ApiError
-from changeover.runtime.clock import Agenda
-from changeover.runtime.service import Environment
+from changeover.cluster.drivers.kubernetes.api_client import ApiError
+from changeover.runtime.environment import Environment
+from changeover.runtime.work_queue import WorkQueue
 from changeover.specs.units import SECOND
 
 _FIRST_RETRY = SECOND // 10
@@ -18,7 +18,7 @@ class Workers:
         self, env: Environment, count: int, step: Callable[[str], Awaitable[None]]
     ) -> None:
         """A step that raises ApiError is tried again, after a wait that grows."""
-        self.agenda = Agenda(env.clock)
+        self.queue = WorkQueue(env.clock)
         self._log = env.log
         self._count = count
         self._step = step
@@ -31,7 +31,7 @@ class Workers:
             for _ in range(self._count):
                 group.create_task(self._work())
             while True:
-                for name in await self.agenda.due():
+                for name in await self.queue.due():
                     if name not in self._taken:
                         self._queue.put_nowait(name)
                     self._taken[name] = True
@@ -46,11 +46,11 @@ class Workers:
             except ApiError as error:
                 self._retry(name, error)
             if self._taken.pop(name):
-                self.agenda.soon(name)
+                self.queue.soon(name)
 
     def _retry(self, name: str, error: ApiError) -> None:
         wait = _FIRST_RETRY * 2 ** min(self._failures[name], 10)
         self._failures[name] += 1
         if self._failures[name].bit_count() == 1:  # Ever less often.
             self._log.warning("a call to Kubernetes failed", about=name, reason=str(error))
-        self.agenda.after(name, min(wait, _LONGEST_RETRY))
+        self.queue.after(name, min(wait, _LONGEST_RETRY))

@@ -2,11 +2,9 @@
 
 import asyncio
 
-from changeover import api
 from changeover.cluster.drivers.kubernetes import names
-from changeover.cluster.drivers.kubernetes.manifests import pod_for
-from changeover.cluster.drivers.kubernetes.server import ApiError, ApiServer
-from changeover.cluster.drivers.kubernetes.sightings import note_on
+from changeover.cluster.drivers.kubernetes.api_client import ApiClient, ApiError
+from changeover.cluster.drivers.kubernetes.pod_status import note_on
 from changeover.internal.v1.kubernetes_pb2 import KubernetesConfig
 from changeover.specs.pods import Json
 
@@ -17,7 +15,7 @@ _WARNING = (
 
 
 class PodWriter:
-    def __init__(self, server: ApiServer, cluster: str, config: KubernetesConfig) -> None:
+    def __init__(self, server: ApiClient, cluster: str, config: KubernetesConfig) -> None:
         self._server = server
         self._cluster = cluster
         self._config = config
@@ -29,9 +27,10 @@ class PodWriter:
         pod = await self._server.find(self._path("pods", name))
         return str(pod["metadata"]["uid"]) if pod and note_on(pod, self._cluster) else ""
 
-    async def create(self, assignment: api.Assignment) -> str:
+    async def create(self, pod: Json) -> str:
         """Returns the pod's uid."""
-        pod = pod_for(assignment, self._config, await self._owner())
+        owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": names.OWNER, "controller": True}
+        pod["metadata"]["ownerReferences"] = [owner | {"uid": await self._owner()}]
         made = await self._server.call("POST", self._path("pods"), pod, fieldValidation="Strict")
         return str(made["metadata"]["uid"])
 

@@ -3,49 +3,54 @@
 import asyncio
 import shutil
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-import aiohttp
-
 from changeover import api
+from changeover.cluster.drivers.checks.prober import Prober
 from changeover.cluster.drivers.interface import Reporter, ended, made_up_hosts
-from changeover.cluster.drivers.local.health import Prober
-from changeover.cluster.drivers.local.process import TaskProcess
+from changeover.cluster.drivers.local.monitor import Monitor
+from changeover.cluster.drivers.local.process import TaskProcess, not_started, patiently
+from changeover.cluster.drivers.local.sweeper import Sweeper
 from changeover.internal.v1.config_pb2 import ClusterConfig
+from changeover.runtime.fair_share import FairShare
+from changeover.specs.clusters import all_task_options
 from changeover.specs.resources import Room
 
 # Below the ports that Linux hands to outgoing connections.
 _DEFAULT_PORTS = range(20_000, 32_000)
 _FIRST_UNPRIVILEGED_PORT = 1024
-# With no health check, a command that fails at once must not count as having been healthy.
-_UNCHECKED_START_SECONDS = 1
+# A thousand shims that start at once would starve the tasks that are serving, and their checks.
+_STARTING_AT_ONCE = 8
 
 
 class LocalDriver:
+    """Runs each task under a shim of its own, in a folder of its own."""
+
     name = "local"
     makes_offers = False
     runs_images = False
 
     _reporter: Reporter
     _group: asyncio.TaskGroup
-    _prober: Prober
+    _monitor: Monitor
 
     def __init__(self, config: ClusterConfig, folder: Path) -> None:
         self._config = config
         self._folder = folder
         self._statuses: dict[str, api.TaskStatus] = {}  # Of the tasks being followed.
+        self._starting = FairShare(_STARTING_AT_ONCE)
+        self._queued: dict[str, asyncio.Task[None]] = {}  # Accepted, and waiting their turn.
 
     async def run(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        connector = aiohttp.TCPConnector(force_close=True, limit=0)
-        async with (
-            aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as http,
-            asyncio.TaskGroup() as self._group,
-        ):
-            self._prober = Prober(http)
+        async with Prober() as prober, asyncio.TaskGroup() as self._group:
+            sweeper = Sweeper()
+            self._group.create_task(sweeper.run())
+            self._monitor = Monitor(prober, sweeper, self._update)
             hosts = _hosts(self._config)
-            reporter.report(api.Report(hosts=hosts, tasks=self._found_running()))
+            found = await patiently(lambda: list(self._found_running()))
+            reporter.report(api.Report(features=all_task_options(), hosts=hosts, tasks=found))
             reporter.connected({host.name for host in hosts})
             await asyncio.Event().wait()
 
@@ -55,16 +60,15 @@ class LocalDriver:
                 case "accept":
                     self._accept(operation.accept)
                 case "kill":
-                    self._process(operation.kill.task_id).ask_to_stop()
+                    self._kill(operation.kill.task_id)
                 case "reconcile":
                     for assignment in operation.reconcile.tasks:
-                        self._follow(assignment, self._process(assignment.task.id))
+                        self._follow(assignment, may_start=False)
                 case "destroy":
                     self._group.create_task(self._destroy(operation.destroy.reservation.id))
                 case "forget":
-                    for task_id in operation.forget.task_ids:
-                        folder = self._process(task_id).folder
-                        self._group.create_task(asyncio.to_thread(shutil.rmtree, folder, True))
+                    folders = [self._process(name).folder for name in operation.forget.task_ids]
+                    self._group.create_task(asyncio.to_thread(_remove, folders))
 
     async def read_log(
         self, task_id: str, offset: int | None, max_bytes: int
@@ -95,21 +99,49 @@ class LocalDriver:
         return self._folder / "volumes" / reservation_id / volume.path
 
     def _accept(self, accept: api.Operation.Accept) -> None:
-        failure = ""
         try:
             for reservation in accept.reservations:
                 for volume in reservation.volumes:
                     self._volume(reservation.id, volume).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             failure = f"its volume could not be made: {error}"
-        for assignment in accept.tasks:
-            process = self._process(assignment.task.id)
-            if failure:
+            for assignment in accept.tasks:
                 self._report(ended(assignment.task.id, api.Task.END_REASON_EXITED, failure))
-            elif not process.folder.exists() and (refusal := self._start(assignment, process)):
-                self._report(refusal)
-            else:
-                self._follow(assignment, process)
+            return
+        for assignment in accept.tasks:
+            self._follow(assignment, may_start=True)
+
+    def _kill(self, task_id: str) -> None:
+        if queued := self._queued.pop(task_id, None):
+            queued.cancel()
+            self._update(ended(task_id, api.Task.END_REASON_KILLED, "it was never started"))
+        else:
+            self._group.create_task(patiently(self._process(task_id).ask_to_stop))
+
+    def _follow(self, assignment: api.Assignment, may_start: bool) -> None:
+        task_id = assignment.task.id
+        if task_id in self._statuses:
+            self._report(self._statuses[task_id])
+            return
+        self._statuses[task_id] = api.TaskStatus(task_id=task_id, state=api.Task.STATE_STARTING)
+        process = self._process(task_id)
+        if may_start and not process.folder.exists():
+            self._queued[task_id] = self._group.create_task(self._launch(assignment, process))
+        else:
+            self._group.create_task(self._monitor.follow(assignment, process))
+
+    async def _launch(self, assignment: api.Assignment, process: TaskProcess) -> None:
+        async with self._starting.slot(assignment.task.app):
+            del self._queued[assignment.task.id]
+            try:
+                refusal = self._start(assignment, process)
+            except OSError as error:
+                refusal = not_started(assignment.task.id, error)
+            if refusal:
+                self._update(refusal)
+                return
+            await process.started()
+        await self._monitor.follow(assignment, process)
 
     def _start(self, assignment: api.Assignment, process: TaskProcess) -> api.TaskStatus | None:
         task, spec = assignment.task, assignment.spec
@@ -129,49 +161,8 @@ class LocalDriver:
         for folder in volumes.values():
             if not folder.is_dir():
                 return ended(task.id, api.Task.END_REASON_EXITED, f"its volume {folder} is missing")
-        try:
-            process.start(assignment, volumes, self._config.max_log_size_bytes)
-        except OSError as error:
-            return ended(task.id, api.Task.END_REASON_EXITED, f"it could not be started: {error}")
+        process.start(assignment, volumes, self._config.max_log_size_bytes)
         return None
-
-    def _follow(self, assignment: api.Assignment, process: TaskProcess) -> None:
-        task_id = assignment.task.id
-        if not assignment.task.version:  # Adopted, so only its folder knows its health check.
-            assignment = process.assignment() or assignment
-        if task_id in self._statuses:
-            self._report(self._statuses[task_id])
-        else:
-            self._statuses[task_id] = api.TaskStatus(task_id=task_id, state=api.Task.STATE_STARTING)
-            self._group.create_task(self._follow_to_the_end(assignment, process))
-
-    async def _follow_to_the_end(self, assignment: api.Assignment, process: TaskProcess) -> None:
-        probing = self._group.create_task(self._follow_health(assignment, process))
-        outcome = await process.outcome()
-        probing.cancel()
-        del self._statuses[assignment.task.id]
-        self._report(outcome)
-
-    async def _follow_health(self, assignment: api.Assignment, process: TaskProcess) -> None:
-        task = assignment.task
-
-        def running(health: api.Task.Health.ValueType, message: str) -> None:
-            status = api.TaskStatus(
-                task_id=task.id, state=api.Task.STATE_RUNNING, health=health, message=message
-            )
-            if status != self._statuses[task.id]:
-                self._statuses[task.id] = status
-                self._report(status)
-
-        while not (process.has_started() and process.is_alive()):
-            await asyncio.sleep(0.01)
-        if assignment.spec.HasField("health_check"):
-            async for health, message in self._prober.follow(assignment, process.work):
-                running(health, message)
-        else:
-            if task.state != api.Task.STATE_RUNNING:
-                await asyncio.sleep(_UNCHECKED_START_SECONDS)
-            running(api.Task.HEALTH_HEALTHY, "")
 
     async def _destroy(self, reservation_id: str) -> None:
         outcome = api.DestroyOutcome(reservation_id=reservation_id)
@@ -182,6 +173,13 @@ class LocalDriver:
         except OSError as error:
             outcome.refusal = str(error)
         self._reporter.report(api.Report(destroy_outcomes=[outcome]))
+
+    def _update(self, status: api.TaskStatus) -> None:
+        if status != self._statuses[status.task_id]:
+            self._statuses[status.task_id] = status
+            self._report(status)
+        if status.state == api.Task.STATE_ENDED:
+            del self._statuses[status.task_id]
 
     def _report(self, status: api.TaskStatus) -> None:
         self._reporter.report(api.Report(tasks=[status]))
@@ -203,6 +201,11 @@ def _hosts(config: ClusterConfig) -> list[api.Host]:
         host.capacity.ClearField("ports")
         host.capacity.ports.extend(share.capacity().ports)
     return hosts
+
+
+def _remove(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _is_free(port: int) -> bool:

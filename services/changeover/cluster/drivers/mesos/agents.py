@@ -4,6 +4,9 @@ A host's capacity is what we could use of its agent: what is free, and what we h
 operator API tells it outright. Offers show only a part, so without that API it is the most that
 has lately been seen. Where it must err it errs high, since too much room only makes a bounce wait
 for an offer, while too little makes it stop tasks first.
+
+An agent is silent while the master lists it but has no connection to it. Mesos tells frameworks
+nothing of that for minutes, and goes on calling its tasks healthy.
 """
 
 import asyncio
@@ -15,14 +18,18 @@ from changeover import api
 from changeover.cluster.drivers.mesos.calls import Json
 from changeover.cluster.drivers.mesos.resources import Stock, larger, less, smaller
 from changeover.internal.v1.mesos_pb2 import MesosAgent, MesosConfig
-from changeover.runtime.service import Environment
+from changeover.runtime.environment import Environment
 from changeover.specs.addresses import is_host
-from changeover.specs.records import copy_of
+from changeover.specs.predicates import copy_of
 from changeover.specs.units import DAY, SECOND, format_time, nanos, timestamp
 
 _DEFAULT_PORT = 5051
 _KEEP_UNREACHABLE = DAY
 _TIME_TO_REPEAT = 15 * SECOND
+# How long it may be silent and not yet unreachable. Its tasks may well be serving: they outlive
+# a restart of their agent, and every agent is silent for a while after an election.
+_TIME_TO_RECONNECT = 10 * SECOND
+_TIME_TO_FIND_A_NEW_LEADER = 30 * SECOND
 
 
 @dataclass
@@ -33,6 +40,8 @@ class _Agent:
     is_withheld: bool = False  # Mesos will make no offer of it.
     is_leaving: bool = False  # Its maintenance is near.
     doubted_at: int = 0  # When Mesos last took back its word on that maintenance.
+    silence: str = ""  # Why it is silent, if it is.
+    unreachable_at: int = 0  # Should that silence last.
     peak: api.Capacity = field(default_factory=api.Capacity)  # Since estimates were last aged.
 
 
@@ -41,9 +50,13 @@ class Changes:
     hosts: list[api.Host] = field(default_factory=list)
     leaving_or_staying: list[str] = field(default_factory=list)  # By agent id.
     any_returned: bool = False
+    fallen_silent: list[str] = field(default_factory=list)
+    heard_again: list[str] = field(default_factory=list)
 
 
 class Agents:
+    """What is known of each agent."""
+
     def __init__(self, env: Environment, cluster: str, config: MesosConfig) -> None:
         self._env = env
         self._config = config
@@ -56,6 +69,7 @@ class Agents:
         self._by_place = {(a.record.hostname, a.record.port): a for a in self._by_name.values()}
         self._touched = dict.fromkeys(self._by_name)
         self._come_or_gone: set[str] = set()  # Since a survey was asked for.
+        self._reported_silent: set[str] = set()
 
     def names(self) -> set[str]:
         return set(self._by_name)
@@ -69,6 +83,12 @@ class Agents:
     def any_is_due_for_maintenance(self) -> bool:
         hosts = (agent.record.host for agent in self._by_name.values())
         return any(host.HasField("unavailable_time") and not host.unreachable for host in hosts)
+
+    def is_reachable(self, agent_id: str) -> bool:
+        return agent_id in self._by_id and not self._by_id[agent_id].record.host.unreachable
+
+    def silence_of(self, agent_id: str) -> str:
+        return self._by_id[agent_id].silence if agent_id in self._by_id else ""
 
     def is_leaving(self, agent_id: str) -> bool:
         return agent_id in self._by_id and self._by_id[agent_id].is_leaving
@@ -84,6 +104,12 @@ class Agents:
             if is_leaving != agent.is_leaving:
                 agent.is_leaving = is_leaving
                 changes.leaving_or_staying.append(agent.record.id)
+            if agent.silence and name not in self._reported_silent:
+                self._reported_silent.add(name)
+                changes.fallen_silent.append(agent.record.id)
+            elif not agent.silence and name in self._reported_silent:
+                self._reported_silent.remove(name)
+                changes.heard_again.append(agent.record.id)
             host.cordoned = (agent.is_withheld and not host.unreachable) or is_leaving
             if agent.record != before:
                 agent.reported = copy_of(agent.record)
@@ -101,6 +127,7 @@ class Agents:
         agent_id, address = offer["agent_id"]["value"], offer.get("url", {}).get("address", {})
         agent = self._meet(agent_id, offer, address.get("port"), address.get("ip", ""))
         self._come_or_gone.add(agent.record.host.name)
+        self._set_reachable(agent, True)
         agent.peak, agent.is_withheld = larger(agent.peak, visible), False
         self._set_capacity(agent, larger(agent.record.host.capacity, visible))
         self.schedule(agent_id, offer.get("unavailability"))
@@ -155,6 +182,51 @@ class Agents:
             self._measure(agent, listed, master, ours(agent_id))
         for name in sorted(unlisted - self._come_or_gone):
             self._set_reachable(self._by_name[name], False)
+        self.note_silences(answer)
+
+    def note_silences(self, answer: Json) -> None:
+        """The quick part of a survey: which of the known agents the master is in touch with."""
+        for listed in answer.get("agents", []):
+            agent = self._by_id.get(listed["agent_info"]["id"]["value"])
+            if agent is None or agent.record.host.name in self._come_or_gone:
+                continue
+            # An operator's DEACTIVATE_AGENT makes it inactive too, whether or not it lives.
+            if listed["active"] or listed.get("deactivated"):
+                self._set_reachable(agent, True)
+            else:
+                self._note_silence(
+                    agent, "has lost its connection to the master", _TIME_TO_RECONNECT
+                )
+        for info in answer.get("recovered_agents", []):
+            agent = self._by_id.get(info["id"]["value"])
+            if agent and agent.record.host.name not in self._come_or_gone:
+                self._note_silence(
+                    agent, "has not joined the new master", _TIME_TO_FIND_A_NEW_LEADER
+                )
+        self._give_up_on_the_long_silent()
+
+    def _give_up_on_the_long_silent(self) -> None:
+        reachable = [agent for agent in self._by_name.values() if not agent.record.host.unreachable]
+        silent = [agent for agent in reachable if agent.silence]
+        # When most are silent, the fault is likelier the master's, and the endpoints must stay.
+        if 2 * len(silent) > len(reachable):
+            return
+        for agent in silent:
+            if agent.unreachable_at <= self._env.clock():
+                name = agent.record.host.name
+                self._mark(agent, reachable=False)
+                self._env.events.record("host.silent", f"{name}: {agent.silence}", host=name)
+
+    def forget_silences(self) -> None:
+        """With no surveys, nothing would tell us that they are over."""
+        for agent in self._by_name.values():
+            if agent.silence:
+                self._set_reachable(agent, True)
+
+    def _note_silence(self, agent: _Agent, why: str, patience: int) -> None:
+        if not agent.silence:
+            agent.silence, agent.unreachable_at = f"its agent {why}", self._env.clock() + patience
+            self._touch(agent)
 
     def _measure(self, agent: _Agent, listed: Json, master: Json, ours: api.Capacity) -> None:
         role = self._config.role
@@ -162,8 +234,7 @@ class Agents:
         allocated = Stock.of(listed.get("allocated_resources", []), role).free_capacity()
         agent.peak = less(agent.whole, less(allocated, ours))
         agent.record.host.capacity.CopyFrom(agent.peak)
-        is_active = listed["active"] and not listed.get("deactivated")
-        agent.is_withheld = not (is_active and self._will_be_offered(listed, master))
+        agent.is_withheld = listed.get("deactivated") or not self._will_be_offered(listed, master)
 
     def _will_be_offered(self, listed: Json, master: Json) -> bool:
         """Mesos keeps agents with GPUs, and those of other regions, for frameworks that ask."""
@@ -198,6 +269,7 @@ class Agents:
                 del self._by_name[name], self._by_place[record.hostname, record.port]
                 self._by_id.pop(record.id, None)
                 self._touched.pop(name, None)
+                self._reported_silent.discard(name)
                 self._env.store.delete(self._kind, name)
                 removed.append(name)
         return removed
@@ -214,7 +286,6 @@ class Agents:
         record.host.address = next(filter(is_host, (ip, info["hostname"])), record.host.name)
         record.host.attributes.clear()
         record.host.attributes.update(_domain(info) | _attributes(info))
-        self._set_reachable(agent, True)
         return agent
 
     def _add(self, hostname: str, port: int) -> _Agent:
@@ -235,6 +306,13 @@ class Agents:
         self._touch(agent).host.capacity.CopyFrom(capacity)
 
     def _set_reachable(self, agent: _Agent, reachable: bool) -> None:
+        """On the master's word, which ends any silence."""
+        if agent.silence:
+            agent.silence = ""
+            self._touch(agent)
+        self._mark(agent, reachable)
+
+    def _mark(self, agent: _Agent, reachable: bool) -> None:
         if agent.record.host.unreachable != reachable:
             return
         record = self._touch(agent)

@@ -37,6 +37,8 @@ class InvalidCallError(MasterError):
 
 
 class Subscription:
+    """One stream of events from the leading master, and the calls that belong to it."""
+
     def __init__(
         self, http: aiohttp.ClientSession, master: URL, stream: aiohttp.ClientResponse
     ) -> None:
@@ -101,6 +103,8 @@ class Subscription:
 
 
 class Masters:
+    """The masters that the config lists, of which one leads."""
+
     def __init__(self, config: MesosConfig) -> None:
         self._config = config
         self._listed = [URL(master) for master in config.masters]

@@ -6,6 +6,7 @@ on its tasks.
 """
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -24,7 +25,9 @@ from changeover.cluster.drivers.mesos.framework import Framework
 from changeover.cluster.drivers.mesos.resources import total
 from changeover.internal.v1.config_pb2 import ClusterConfig
 from changeover.internal.v1.mesos_pb2 import MesosFramework
-from changeover.runtime.service import Environment
+from changeover.runtime.clock import wait_for_event
+from changeover.runtime.environment import Environment
+from changeover.specs.clusters import all_task_options
 from changeover.specs.units import MINUTE, SECOND, nanos
 
 _CAPABILITIES = ("MULTI_ROLE", "RESERVATION_REFINEMENT", "PARTITION_AWARE", "TASK_KILLING_STATE")
@@ -36,6 +39,7 @@ _LONGEST_PAUSE_SECONDS = 5
 # After an ERROR, which needs a person. It may also be a second copy of us, not to be fought with.
 _REFUSED_PAUSE_SECONDS = 30
 _SURVEY_SECONDS = 30
+_SILENCE_CHECK = 5 * SECOND
 _LOOK_SECONDS = 5
 _SURVEYS_PER_AGEING = 3  # Two of these periods must be well within a rollout's patience.
 _RECONCILE_SECONDS = 600
@@ -43,6 +47,8 @@ _OFFERS_AT_ONCE = 50
 
 
 class MesosDriver:
+    """The Driver for one Mesos cluster."""
+
     name = "mesos"
     makes_offers = True
     runs_images = True
@@ -59,11 +65,17 @@ class MesosDriver:
             config.name, MesosFramework()
         )
         self._is_surveying = False
+        self._one_survey = asyncio.Lock()
+        self._survey_number = 0  # The last that the cluster service asked for.
+        self._survey_wanted = asyncio.Event()
         self._complaints: dict[str, str] = {}  # The last of each kind, so as not to repeat it.
 
     async def run(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._framework = Framework(self._env, self._cluster, self._config, reporter)
+        features = all_task_options()
+        features.surveys = self._config.operator_api
+        reporter.report(api.Report(features=features))
         pause = _FIRST_PAUSE_SECONDS
         while True:
             began = self._env.clock()
@@ -80,7 +92,11 @@ class MesosDriver:
 
     def submit(self, operations: Sequence[api.Operation]) -> None:
         for operation in operations:
-            self._framework.carry_out(operation)
+            if operation.HasField("survey"):
+                self._survey_number = operation.survey.number
+                self._survey_wanted.set()
+            else:
+                self._framework.carry_out(operation)
 
     async def read_log(self, task_id: str, offset: int | None, max_bytes: int) -> None:
         return None
@@ -134,9 +150,11 @@ class MesosDriver:
         self._complaints.pop("cluster.failed", None)
         try:
             async with asyncio.TaskGroup() as group:
+                group.create_task(framework.checks.run())
                 group.create_task(self._read_events(subscription))
                 group.create_task(self._send_calls(subscription))
                 group.create_task(self._watch_agents(subscription))
+                group.create_task(self._watch_for_silence(subscription))
                 group.create_task(self._watch_tasks())
                 group.create_task(self._report_settled_tasks())
                 group.create_task(framework.tasks.run_retries())
@@ -197,12 +215,31 @@ class MesosDriver:
             framework.agents.review_schedules()
             await self._survey(subscription)
 
+    async def _watch_for_silence(self, subscription: Subscription) -> None:
+        """Every few seconds, and whenever a task is about to leave service."""
+        agents = self._framework.agents
+        while True:
+            await wait_for_event(self._survey_wanted, _SILENCE_CHECK)
+            self._survey_wanted.clear()
+            number, began = self._survey_number, self._env.clock()
+            if self._is_surveying:
+                # The next whole survey says what is wrong, should it last.
+                with contextlib.suppress(MasterError), explained(subscription.master):
+                    async with self._one_survey:
+                        agents.begin_survey()
+                        agents.note_silences(await subscription.get_agents())
+            self._framework.report(api.Report(surveyed=number))
+            # A large cluster's master must have time for other things.
+            await asyncio.sleep((self._env.clock() - began) / SECOND)
+
     async def _survey(self, subscription: Subscription) -> None:
         if self._config.operator_api:
             try:
-                await self._ask_about_agents(subscription)
+                async with self._one_survey:
+                    await self._ask_about_agents(subscription)
             except MasterError as error:
                 self._is_surveying = False
+                self._framework.agents.forget_silences()
                 message = f"cluster {self._cluster} estimates its capacity from offers: {error}"
                 self._complain("cluster.estimating", message)
             else:

@@ -7,13 +7,14 @@ from changeover import api
 from changeover.cluster.drivers.interface import Reporter, ended
 from changeover.cluster.drivers.mesos.agents import Agents
 from changeover.cluster.drivers.mesos.calls import Calls, Json, id_of, tagged
+from changeover.cluster.drivers.mesos.checks import OwnChecks
 from changeover.cluster.drivers.mesos.offers import Bundle, Offers
 from changeover.cluster.drivers.mesos.operations import plan_accept, plan_destroy
 from changeover.cluster.drivers.mesos.resources import Stock, total
 from changeover.cluster.drivers.mesos.tasks import ALIVE, Tasks
 from changeover.internal.v1.mesos_pb2 import MesosConfig, MesosTask
-from changeover.runtime.service import Environment
-from changeover.specs.records import copy_of
+from changeover.runtime.environment import Environment
+from changeover.specs.predicates import copy_of
 from changeover.specs.units import SECOND, nanos
 
 # Mesos runs it for us, but it is not on record. Updates carry no labels to say whose it was.
@@ -26,12 +27,15 @@ Outcome = Callable[[str], None]  # Told why an operation failed, or nothing.
 
 
 class Framework:
+    """Turns Mesos's events into reports, and operations into calls."""
+
     def __init__(
         self, env: Environment, cluster: str, config: MesosConfig, reporter: Reporter
     ) -> None:
         self.calls = Calls()
         self.agents = Agents(env, cluster, config)
         self.tasks = Tasks(env, cluster, self.calls)
+        self.checks = OwnChecks(self._report_checked)
         self._env = env
         self._config = config
         self._reporter = reporter
@@ -58,17 +62,37 @@ class Framework:
         """Along with whatever has changed about the hosts."""
         report, changes = report or api.Report(), self.agents.take_changes()
         report.hosts.extend(changes.hosts)
+        for agent_id in changes.fallen_silent:
+            report.tasks.extend(self.tasks.running_on(agent_id))
         for status in report.tasks:
             record = self.tasks.record_of(status.task_id)
             if record and status.state != api.Task.STATE_ENDED:
                 status.eviction_requested = self.agents.is_leaving(record.agent_id)
+            if record and record.has_own_checks:
+                self.checks.amend(status)
+            if record and status.state != api.Task.STATE_ENDED:
+                self._doubt_if_silent(status, record.agent_id)
         if report.ListFields():
             self._reporter.report(report)
-        for agent_id in changes.leaving_or_staying:  # The answers will carry the news.
+        # The answers will carry the news.
+        for agent_id in dict.fromkeys(changes.leaving_or_staying + changes.heard_again):
             self.tasks.reconcile(self.tasks.live_on(agent_id))
         if changes.any_returned:  # Perhaps with tasks that we were told are gone.
             self.calls.add("RECONCILE", tasks=[])
         self._answer_inverse_offers()
+
+    def _doubt_if_silent(self, status: api.TaskStatus, agent_id: str) -> None:
+        """The master answers for such an agent with the last thing that it heard."""
+        if why := self.agents.silence_of(agent_id):
+            status.health, status.message = api.Task.HEALTH_UNKNOWN, why
+            if not self.agents.is_reachable(agent_id):
+                status.state = api.Task.STATE_UNREACHABLE
+
+    def _report_checked(self, task_id: str) -> None:
+        record = self.tasks.record_of(task_id)
+        if record and self.agents.is_reachable(record.agent_id):
+            status = api.TaskStatus(task_id=task_id, state=api.Task.STATE_RUNNING)
+            self.report(api.Report(tasks=[status]))
 
     def visible_on(self, agent_id: str) -> api.Capacity:
         bundle = self._offers.on(agent_id)
@@ -107,6 +131,7 @@ class Framework:
                     if not self.tasks.record_of(assignment.task.id):  # Its launch was never sent.
                         agent_id = self.agents.id_of(assignment.task.host)
                         self.tasks.follow(assignment, agent_id, api.Capacity())
+                    self.checks.follow(assignment)
                 self.tasks.reconcile(each.task.id for each in operation.reconcile.tasks)
             case "demand":
                 self._wants_offers = operation.demand.wanted
@@ -124,6 +149,7 @@ class Framework:
         plan = plan_accept(accept, bundle.stock(), bundle.agent_id, self._config)
         for assignment, reserved in plan.launched:
             self.tasks.follow(assignment, bundle.agent_id, reserved)
+            self.checks.follow(assignment)
         operations = []
         for reservation_id, steps in plan.reserving.items():
             users = [a.task.id for a in accept.tasks if a.task.reservation_id == reservation_id]

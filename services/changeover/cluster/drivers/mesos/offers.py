@@ -9,6 +9,8 @@ from changeover.cluster.drivers.mesos.resources import Stock
 
 @dataclass
 class Bundle:
+    """All of Mesos's offers of one agent, as one."""
+
     agent_id: str
     role: str
     resources: dict[str, list[Json]] = field(default_factory=dict)  # By Mesos's offer id.

@@ -6,11 +6,20 @@ from dataclasses import dataclass, field
 
 from changeover import api
 from changeover.cluster.drivers.mesos.calls import Json
-from changeover.specs.resources import BUILT_IN, Amounts, Room, amounts_of
+from changeover.specs.resources import (
+    BUILT_IN,
+    CLAIM_LABEL,
+    DEPLOYMENT_LABEL,
+    Amounts,
+    Room,
+    amounts_of,
+)
 
 # Holds a reservation's id. Whatever is dynamically reserved without it is someone else's.
 RESERVATION_LABEL = "changeover-reservation"
 
+# Starts the id of a volume on statically reserved disk, which can have no labels.
+_STATIC_VOLUME = "changeover"
 _MEBIBYTE = 2**20
 _SIZES = {"mem": "memory", "disk": "disk"}  # Mesos counts these in MiB, to three places.
 _MESOS_NAMES = {ours: theirs for theirs, ours in _SIZES.items()}
@@ -48,6 +57,15 @@ class Stock:
     @property
     def unreserved(self) -> Room:
         return self.free.setdefault(_UNRESERVED, Room({}))
+
+    def static_disk_for(self, size_bytes: int) -> list[Json] | None:
+        """Use up that much statically reserved disk, and return its reservations."""
+        for key, room in self.free.items():
+            if key != _UNRESERVED and not room.lacks({"disk": size_bytes}):
+                room.take({"disk": size_bytes})
+                stack: list[Json] = json.loads(key)
+                return stack
+        return None
 
     def free_capacity(self) -> api.Capacity:
         return total(room.capacity() for room in self.free.values())
@@ -124,6 +142,15 @@ def volumes_among(pieces: Iterable[Json]) -> list[api.Volume]:
     ]
 
 
+def static_volume_id(reservation: api.Reservation, suffix: str) -> str:
+    """It says all that labels would."""
+    return "@".join([_STATIC_VOLUME, reservation.labels[DEPLOYMENT_LABEL], reservation.id, suffix])
+
+
+def is_static(resource: Json) -> bool:
+    return bool(resource["reservations"][-1]["type"] == "STATIC")
+
+
 def total(capacities: Iterable[api.Capacity]) -> api.Capacity:
     room, spans = Room({}), api.Capacity()
     for capacity in capacities:
@@ -164,6 +191,9 @@ def _is_ordinary(resource: Json) -> bool:
 
 
 def _labels(resource: Json) -> dict[str, str]:
+    match resource.get("disk", {}).get("persistence", {}).get("id", "").split("@"):
+        case [prefix, deployment, name, _] if prefix == _STATIC_VOLUME:
+            return {RESERVATION_LABEL: name, CLAIM_LABEL: name, DEPLOYMENT_LABEL: deployment}
     stack = resource.get("reservations")
     labels = stack[-1].get("labels", {}).get("labels", []) if stack else []
     return {label["key"]: label.get("value", "") for label in labels}

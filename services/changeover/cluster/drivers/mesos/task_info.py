@@ -1,7 +1,11 @@
 """A task, as Mesos is told to run it."""
 
+import shlex
+from pathlib import PurePosixPath
+
 from changeover import api
 from changeover.cluster.drivers.mesos.calls import Json, id_of
+from changeover.cluster.drivers.mesos.checks import agents_check
 from changeover.specs.units import SECOND, nanos
 from changeover.specs.variables import variables_of
 
@@ -32,8 +36,8 @@ def task_info(assignment: api.Assignment, agent_id: str, resources: list[Json]) 
     }
     if spec.image:
         info["container"] = _container(assignment)
-    if spec.HasField("health_check"):
-        info["health_check"] = _health_check(assignment)
+    if check := agents_check(spec):
+        info["health_check"] = _health_check(assignment, check)
     return info
 
 
@@ -44,7 +48,10 @@ def labels(values: dict[str, str]) -> Json:
 def _command(assignment: api.Assignment) -> Json:
     spec = assignment.spec
     command: Json = {"shell": bool(spec.command), "environment": _environment(assignment)}
-    if spec.command:
+    if spec.working_dir and not spec.image:
+        program = spec.command or f"exec {shlex.join(spec.args)}"
+        command |= {"shell": True, "value": _in_working_dir(spec, program)}
+    elif spec.command:
         command["value"] = spec.command
     elif spec.args:
         command["arguments"] = list(spec.args)
@@ -53,6 +60,16 @@ def _command(assignment: api.Assignment) -> Json:
     if spec.fetch:
         command["uris"] = [_uri(download) for download in spec.fetch]
     return command
+
+
+def _in_working_dir(spec: api.TaskSpec, script: str) -> str:
+    """Mesos itself starts every command in the sandbox."""
+    if not spec.working_dir or spec.image:
+        return script
+    is_inside = not PurePosixPath(spec.working_dir).is_absolute()
+    path = shlex.quote("./" * is_inside + spec.working_dir)
+    make = f"mkdir -p {path} && " * is_inside
+    return f'export CHANGEOVER_TASK_DIR="$PWD"; {make}cd {path} || exit\n{script}'
 
 
 def _environment(assignment: api.Assignment) -> Json:
@@ -67,13 +84,15 @@ def _uri(download: api.Download) -> Json:
 
 
 def _container(assignment: api.Assignment) -> Json:
-    container = assignment.spec.container
-    parameters = (parameter.partition("=") for parameter in container.parameters)
+    spec, container = assignment.spec, assignment.spec.container
+    ours = {"workdir": spec.working_dir, "stop-signal": spec.kill_signal}
+    options = [*container.parameters, *(f"{key}={value}" for key, value in ours.items() if value)]
+    parameters = (option.partition("=") for option in options)
     mapped = zip(assignment.task.ports, container.ports, strict=False)
     return {
         "type": "DOCKER",
         "docker": {
-            "image": assignment.spec.image,
+            "image": spec.image,
             "network": "BRIDGE" if container.network == api.Container.NETWORK_BRIDGE else "HOST",
             "port_mappings": [
                 {"host_port": port, "container_port": inside.port or port, "protocol": protocol}
@@ -95,10 +114,9 @@ def _container(assignment: api.Assignment) -> Json:
     }
 
 
-def _health_check(assignment: api.Assignment) -> Json:
-    check = assignment.spec.health_check
+def _health_check(assignment: api.Assignment, check: api.HealthCheck) -> Json:
     interval = nanos(check.interval) / SECOND
-    return _probe(assignment) | {
+    return _probe(assignment, check) | {
         "delay_seconds": min(interval, 1),
         "interval_seconds": interval,
         "timeout_seconds": nanos(check.timeout) / SECOND,
@@ -107,10 +125,10 @@ def _health_check(assignment: api.Assignment) -> Json:
     }
 
 
-def _probe(assignment: api.Assignment) -> Json:
-    spec, check = assignment.spec, assignment.spec.health_check
+def _probe(assignment: api.Assignment, check: api.HealthCheck) -> Json:
+    spec = assignment.spec
     if check.command:
-        command: Json = {"shell": True, "value": check.command}
+        command: Json = {"shell": True, "value": _in_working_dir(spec, check.command)}
         if not spec.image:  # `docker exec` has the container's variables already.
             command["environment"] = _environment(assignment)
         return {"type": "COMMAND", "command": command}

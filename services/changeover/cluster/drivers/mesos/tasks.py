@@ -1,15 +1,17 @@
 """Follows tasks: reads their updates, and asks and kills again until Mesos shows that it heard."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from changeover import api
 from changeover.cluster.drivers.interface import ended
 from changeover.cluster.drivers.mesos.calls import Calls, Json, id_of
+from changeover.cluster.drivers.mesos.checks import agents_check, is_all_up_to_the_agent
 from changeover.cluster.drivers.mesos.resources import total
 from changeover.internal.v1.mesos_pb2 import MesosTask
-from changeover.runtime.clock import Agenda
-from changeover.runtime.service import Environment
+from changeover.runtime.environment import Environment
+from changeover.runtime.work_queue import WorkQueue
 from changeover.specs.units import HOUR, SECOND, nanos, timestamp
 
 Task = api.Task
@@ -57,8 +59,8 @@ class Tasks:
         self._kind = f"mesos_task/{cluster}"
         self._followed: dict[str, _Followed] = {}
         self._live_by_agent: dict[str, dict[str, MesosTask]] = {}
-        self._retries = Agenda(env.clock)
-        self._settling = Agenda(env.clock)
+        self._retries = WorkQueue(env.clock)
+        self._settling = WorkQueue(env.clock)
         for task_id, record in env.store.load(self._kind, MesosTask).items():
             self._followed[task_id] = _Followed(record)
             self._index(task_id, record)
@@ -75,6 +77,13 @@ class Tasks:
     def live_on(self, agent_id: str) -> Mapping[str, MesosTask]:
         return self._live_by_agent.get(agent_id, {})
 
+    def running_on(self, agent_id: str) -> list[api.TaskStatus]:
+        return [
+            api.TaskStatus(task_id=task_id, state=Task.STATE_RUNNING)
+            for task_id in self.live_on(agent_id)
+            if self._followed[task_id].state in ALIVE
+        ]
+
     def start_afresh(self) -> None:
         """For a new subscription, on which nothing has been asked or heard."""
         now = self._env.clock()
@@ -89,8 +98,9 @@ class Tasks:
         record = MesosTask(
             agent_id=agent_id, host=task.host, used=total([task.used, ports]), reserved=reserved
         )
-        if spec.HasField("health_check"):
-            record.max_failures = spec.health_check.max_failures
+        if check := agents_check(spec):
+            record.max_failures = check.max_failures
+        record.has_own_checks = not is_all_up_to_the_agent(spec)
         self._followed[task.id] = _Followed(record)
         self._store(task.id, record)
 
@@ -156,7 +166,7 @@ class Tasks:
             self.end(task_id)
             if state == "TASK_ERROR" and task.unreserved_because:
                 return ended(task_id, Task.END_REASON_OFFER_LOST, task.unreserved_because)
-            return ended(task_id, _END_REASONS[state], _cause_of_end(update))
+            return ended(task_id, _END_REASONS[state], _cause_of_end(update), _exit_status(update))
         if state in ("TASK_STAGING", "TASK_STARTING"):
             return api.TaskStatus(task_id=task_id, state=Task.STATE_STARTING)
         if state == "TASK_UNREACHABLE":
@@ -224,6 +234,13 @@ class Tasks:
             del on_agent[task_id]
         if not on_agent:
             del self._live_by_agent[record.agent_id]
+
+
+def _exit_status(update: Json) -> int | None:
+    """Mesos has no field for it, but its executors say it in words."""
+    if said := re.search(r"exited with status ([0-9]{1,3})$", update.get("message", "")):
+        return int(said[1])
+    return 0 if update["state"] == "TASK_FINISHED" else None
 
 
 def _cause_of_end(update: Json) -> str:

@@ -1,0 +1,1 @@
+"""Copies every service's stored state to one file, and back."""

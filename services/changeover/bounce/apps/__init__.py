@@ -1,0 +1,1 @@
+"""An app's stored state, and how requests and failures change it. Pure."""

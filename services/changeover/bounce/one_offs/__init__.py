@@ -1,0 +1,1 @@
+"""Commands that are run once, as a version of an app would run: by hand, or before its rollout."""

@@ -1,0 +1,1 @@
+"""Answers that change nothing: previews, explanations and the stateless calls."""

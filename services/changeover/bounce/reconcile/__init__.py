@@ -1,0 +1,1 @@
+"""The loop that carries out each app's plan, through the offer and SLA services."""

@@ -1,0 +1,1 @@
+"""Decides what to do next for one cloud group, from a snapshot of it. Pure."""

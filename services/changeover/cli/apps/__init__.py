@@ -1,0 +1,1 @@
+"""Commands that deploy apps and steer them."""

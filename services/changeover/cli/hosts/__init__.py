@@ -1,0 +1,1 @@
+"""Commands that drain, maintain and swap hosts."""

@@ -1,0 +1,1 @@
+"""Commands that show what is going on, and change nothing."""

@@ -1,0 +1,1 @@
+"""Who is calling, what they may do, and the audit trail of what they did."""

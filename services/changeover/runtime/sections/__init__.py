@@ -1,1 +1,0 @@
-"""The parts of the config file that belong to one driver or service."""

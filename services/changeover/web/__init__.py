@@ -1,0 +1,1 @@
+"""The web page: static files, and a server that reaches the public API with its viewers' tokens."""
