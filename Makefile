@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILED := pyproject.toml setup.py $(wildcard fastcore/* protos/changeover/v1/* protos/changeover/internal/v1/*)
 
-.PHONY: install bytecode demo test test-simulator test-commands test-browser screenshot test-kubernetes test-postgres test-sanitized wheel test-package test-lowest record-release soak bench bench-peers reference lint format clean
+.PHONY: install bytecode demo test test-simulator test-commands test-browser screenshot test-kubernetes test-upgrade test-postgres test-sanitized wheel test-package test-lowest record-release soak bench bench-peers reference lint format clean
 
 install: .venv/test-installed
 
@@ -68,6 +68,9 @@ screenshot: .venv/browser-installed
 test-kubernetes: bytecode
 	tests/on_kubernetes/run $(BIN)/pytest -q tests/on_kubernetes
 
+test-upgrade: bytecode build/release/installed
+	tests/on_kubernetes/run $(BIN)/pytest -q tests/upgrades
+
 test-postgres: bytecode
 	$(BIN)/pytest -q tests/on_postgres
 
@@ -83,7 +86,7 @@ RUNS ?= 3
 bench: bytecode $(if $(filter page,$(ONLY)),.venv/browser-installed) build/release/installed
 	$(BIN)/python -m tests.benchmarks --runs $(RUNS) $(ONLY)
 
-# Release 0.1.0, from git's history, for the benchmarks to be compared with.
+# Release 0.1.0, from git's history, to upgrade from and to compare the benchmarks with.
 build/release/installed:
 	rm -rf build/release && $(PYTHON) -m venv build/release && mkdir build/release/source
 	git archive 94fe3d7 | tar -x -C build/release/source

@@ -3,8 +3,8 @@
 import subprocess
 from functools import partial
 
-from tests.benchmarks.results import RELEASE, Figure, Row, seconds_for
-from tests.end_to_end.deployment import BIN
+from tests.benchmarks.results import Figure, Row, seconds_for
+from tests.end_to_end.deployment import BIN, RELEASE
 
 _STARTS_IN_A_RUN = 5
 

@@ -7,9 +7,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.end_to_end.deployment import BIN, ROOT, Deployment
-
-RELEASE = ROOT / "build/release/bin"  # `make bench` installs release 0.1.0 there.
+from tests.end_to_end.deployment import BIN, Deployment
 
 
 @dataclass

@@ -20,8 +20,8 @@ from changeover.load.fleet import Fleet
 from changeover.load.scheduler import idle_task
 from changeover.runtime.rpc.route import Route
 from changeover.runtime.wire import SERVICES
-from tests.benchmarks.results import RELEASE, Figure, Row, seconds_for, simulated
-from tests.end_to_end.deployment import BIN, until
+from tests.benchmarks.results import Figure, Row, seconds_for, simulated
+from tests.end_to_end.deployment import BIN, RELEASE, until
 
 IDLE_SECONDS = 30
 PATIENCE = 3600

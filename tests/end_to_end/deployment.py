@@ -19,6 +19,7 @@ from changeover.runtime.wire import SERVICES
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+RELEASE = ROOT / "build/release/bin"  # The Makefile installs release 0.1.0 there.
 
 _given_ports = set()
 
@@ -91,6 +92,14 @@ class Deployment:
         files = self.home.running("cluster").tls
         self.tls = Tls(**files) if files else None
         self.client = Client(self.addresses, self.token, tls=self.tls, retry_for=60)
+
+    def upgrade(self):
+        """To today's code, as the manual says to."""
+        self.client.close()
+        self.up.terminate()
+        self.up.communicate()
+        self._command = BIN / "changeover"
+        self.start()
 
     def run(self, *arguments, status=0, stdin=None):
         command = [self._command, *arguments]
