@@ -3,6 +3,7 @@
 import asyncio
 
 from changeover import api
+from tests.maintenance.runs import Patching
 from tests.simulation import network
 from tests.simulation.world import World, failure
 
@@ -45,6 +46,22 @@ async def test_a_fallback_policy_does_not_reach_another_drain_that_runs_meanwhil
         await world.drained("h1")
         await asyncio.sleep(600)
         assert world.engine.layout("db") == {"h2": 2}
+
+
+async def test_a_run_holds_to_its_fallback_policy_and_refuses_a_bad_one():
+    async with World(hosts=2) as world:
+        await run_db(world, "h1", "h2")
+        error = await failure(Patching(world).start(fallback_policy={"percentage": 101}))
+        assert "fallback_policy.percentage" in error.message
+        for terms, is_blocked in (({}, True), ({"fallback_policy": {"percentage": 50}}, False)):
+            request = api.PlanRunRequest(run_spec={"hosts": ["h1"], **terms})
+            assert bool((await world.maintenance.PlanRun(request)).blockers) == is_blocked
+
+        run = await Patching(world).start(fallback_policy={"percentage": 50})
+        async with run.runner():
+            await asyncio.sleep(300)
+        assert await run.states() == {"h1": "done", "h2": "draining"}
+        assert world.engine.layout("db") == {"h2": 1}
 
 
 async def test_a_fallback_percentage_is_not_worn_down_host_by_host():

@@ -200,6 +200,17 @@ async def test_other_schedulers_apps_can_be_given_a_policy():
         assert len(world.engine.kills("jobs")) == 1
 
 
+@pytest.mark.parametrize("insists", [False, True])
+async def test_a_swap_asks_for_protected_pods_to_be_evicted_only_if_it_is_told_to(insists):
+    async with spot_world(capacity={"swaps": {"evict_protected": insists}}) as (world, cloud):
+        await ready_to_move(world, cloud, {"instances": 1}, size=1)
+        world.engine.adopt("job", "jobs", host_of(cloud.instances()[0]))  # It holds the drain.
+        await set_spot(world, enabled=True)
+        await said(world, "to drain: jobs")
+        [drain] = (await world.bounce.ListDrains(api.ListDrainsRequest())).drains
+        assert drain.evict_protected == insists
+
+
 @pytest.mark.parametrize(
     ("change", "sizes"),
     [

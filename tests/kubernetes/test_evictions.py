@@ -7,6 +7,7 @@ import pytest
 from changeover import api
 from changeover.cli.apps.files import say_forecast
 from tests.kubernetes.pretend import KubernetesWorld, foreign_pod
+from tests.maintenance.runs import Patching
 
 OWNED = [{"kind": "ReplicaSet", "controller": True}]
 
@@ -76,6 +77,21 @@ async def test_a_pod_that_asks_not_to_be_disrupted_holds_a_drain_that_does_not_i
         world.server.put("pods", foreign_pod("job", "n1", annotations={key: value}))
         await world.drain("n1")
         await world.says("n1", "--evict-protected")
+
+
+@pytest.mark.parametrize("insists", [False, True])
+async def test_a_run_evicts_a_protected_pod_only_if_it_is_told_to(insists):
+    async with KubernetesWorld() as world:
+        marks = {"karpenter.sh/do-not-disrupt": "true"}
+        world.server.put("pods", foreign_pod("job", "n1", annotations=marks))
+        await asyncio.sleep(1)
+        spec = {"hosts": ["n1"], "evict_protected": insists}
+        plan = await world.maintenance.PlanRun(api.PlanRunRequest(run_spec=spec))
+        assert bool(plan.blockers) != insists
+
+        run = await Patching(world).start(**spec)
+        await (run.complete() if insists else run.says("--evict-protected"))
+        assert len(await world.events("cluster", "workload.evicted")) == insists
 
 
 async def test_a_pod_that_comes_back_past_the_cordon_is_evicted_once():

@@ -228,6 +228,7 @@ class GroupController:
                 hosts=[member.host],
                 reason=drain_reason(self.name, member.id),
                 owner=drain_owner(self.name, member.id),
+                evict_protected=config.evict_protected,
             )
             if config.HasField("fallback_percentage"):
                 request.fallback_policy.percentage = config.fallback_percentage

@@ -11,6 +11,7 @@ from changeover.cli.apps.files import say_forecast
 from changeover.cli.options import (
     COUNT,
     DURATION,
+    F,
     RemoteCommand,
     connect,
     json_option,
@@ -34,18 +35,30 @@ _max_parallel = click.option(
 _reason = click.option("--reason", default="", help="For the record.")
 
 
+def other_workloads_options(command: F) -> F:
+    """They give the command `fallback_policy` and `evict_protected`, as requests have them."""
+
+    def as_policy(_: click.Context, __: click.Parameter, share: float | None) -> object:
+        return None if share is None else api.SlaPolicy(percentage=share)
+
+    fallback = click.option(
+        "--fallback-percentage",
+        "fallback_policy",
+        type=click.FloatRange(0, 100),
+        callback=as_policy,
+        help="The SLA for other schedulers' apps that have none.",
+    )
+    evict = click.option(
+        "--evict-protected", is_flag=True, help="Evict even pods that ask not to be disrupted."
+    )
+    return fallback(evict(command))
+
+
 @click.command(cls=RemoteCommand)
 @_hosts
 @_max_parallel
 @click.option("--deadline", type=DURATION, help="Stop honouring SLAs after this long.")
-@click.option(
-    "--fallback-percentage",
-    type=click.FloatRange(0, 100),
-    help="The SLA for other schedulers' apps that have none.",
-)
-@click.option(
-    "--evict-protected", is_flag=True, help="Evict even pods that ask not to be disrupted."
-)
+@other_workloads_options
 @click.option("--dry-run", is_flag=True, help="Show what would happen, and change nothing.")
 @_reason
 @wait_options
@@ -53,7 +66,7 @@ def drain(
     hosts: tuple[str, ...],
     max_parallel: int,
     deadline: int | None,
-    fallback_percentage: float | None,
+    fallback_policy: api.SlaPolicy | None,
     evict_protected: bool,
     dry_run: bool,
     reason: str,
@@ -64,11 +77,9 @@ def drain(
     """Move every task off hosts, replacements first."""
     client = connect()
     terms: dict[str, Any] = {"hosts": hosts, "max_parallel": max_parallel}
-    terms["evict_protected"] = evict_protected
+    terms |= {"fallback_policy": fallback_policy, "evict_protected": evict_protected}
     if deadline is not None:
         terms["deadline"] = duration(deadline)
-    if fallback_percentage is not None:
-        terms["fallback_policy"] = api.SlaPolicy(percentage=fallback_percentage)
     if dry_run:
         forecast = client.bounce.PlanDrain(api.PlanDrainRequest(**terms)).forecast
         (say_json if as_json else say_forecast)(forecast)

@@ -9,6 +9,7 @@ import click
 from changeover import api
 from changeover.cli import completion
 from changeover.cli.hosts import run_progress
+from changeover.cli.hosts.drains import other_workloads_options
 from changeover.cli.hosts.runner import Command
 from changeover.cli.options import (
     DURATION,
@@ -99,6 +100,7 @@ def _time_option(name: str, text: str) -> Callable[[F], F]:
 @_time_option("--drain-patience", "Pass over a host that stands still so long. Default: 10m.")
 @_time_option("--return-timeout", "A host that is not back by then has failed. Default: 15m.")
 @_time_option("--settle", "Keep a host closed for at least this long after its work.")
+@other_workloads_options
 @click.option("--reason", default="", help="For the record.")
 @click.option("--dry-run", is_flag=True, help="Show what would happen, and change nothing.")
 @_runner_options

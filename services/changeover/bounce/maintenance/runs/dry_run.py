@@ -9,6 +9,7 @@ from changeover.bounce.maintenance.drain_step import RUNS
 from changeover.bounce.maintenance.runs.book import RunBook
 from changeover.bounce.maintenance.runs.choice import choose
 from changeover.bounce.maintenance.runs.fleet import Fleet
+from changeover.bounce.maintenance.runs.requests import add_terms
 from changeover.bounce.maintenance.runs.status import after_waves
 from changeover.specs.predicates import copy_of
 from changeover.specs.text import counted, listed
@@ -28,7 +29,7 @@ async def foresee(
     caveats: list[str] = []
     longest_drain = 0
     for index, wave in enumerate(plan.waves[:_MOST_REHEARSED]):
-        drain = await forecast(_asked(), wave.hosts)
+        drain = await forecast(_asked(book.spec), wave.hosts)
         longest_drain = max(longest_drain, nanos(drain.estimate))
         if index == 0:
             caveats = drain.caveats[:]
@@ -78,5 +79,9 @@ async def _form_waves(
     return blocked
 
 
-def _asked() -> api.Drain:
-    return api.Drain(state=api.Drain.STATE_QUEUED, batch="dry run", owner=api.DrainOwner(name=RUNS))
+def _asked(spec: api.RunSpec) -> api.Drain:
+    drain = api.Drain(
+        state=api.Drain.STATE_QUEUED, batch="dry run", owner=api.DrainOwner(name=RUNS)
+    )
+    add_terms(drain, spec)
+    return drain

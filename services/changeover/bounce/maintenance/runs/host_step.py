@@ -81,6 +81,11 @@ def follow(before: Standstill | None, drain: api.Drain, others_left: int, now: i
     return Standstill(left, max([before.since, *ends]), stuck_since)
 
 
+def reasons_of(drain: api.Drain) -> str:
+    """The first may only say what is awaited, and a later one why that will not come."""
+    return "; ".join(blocker.message for blocker in drain.blockers[:3])
+
+
 def last_moment(book: RunBook, each: RunHost, now: int) -> int:
     """From when a host that is not handed over yet could not be finished inside the window."""
     if not book.spec.windows:
@@ -113,7 +118,7 @@ def _before_handover(book: RunBook, each: RunHost, facts: HostFacts, now: int) -
     for blocker in drain.blockers:
         if blocker.kind in (Blocker.KIND_FROZEN, Blocker.KIND_WINDOW):
             return Change(RunHost.STATE_PENDING, blocker.message)
-    reasons = "; ".join(blocker.message for blocker in drain.blockers[:3])
+    reasons = reasons_of(drain)
     stuck_at = min(facts.standstill.stuck_since + _STUCK_FOR, NEVER)
     if now >= stuck_at:
         return Change(RunHost.STATE_PENDING, reasons, stuck=True)

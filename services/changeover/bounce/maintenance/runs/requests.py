@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from changeover import api
 from changeover.runtime.errors import not_found
+from changeover.specs.policies import complete_policy
 from changeover.specs.predicates import attribute_of, copy_of
 from changeover.specs.tasks import default
 from changeover.specs.units import MINUTE, SECOND, format_duration, nanos
@@ -35,12 +36,21 @@ def completed(given: api.RunSpec, name_if_none: str, now: int) -> api.RunSpec:
             problems.duration(field, getattr(spec, field), least=SECOND)
         problems.duration("settle", spec.settle)
         check_windows(spec.windows, problems)
+        if spec.HasField("fallback_policy"):
+            complete_policy(spec.fallback_policy, None, problems.under("fallback_policy"))
     if spec.windows and next_span(spec.windows, now, nanos(spec.host_time)) is None:
         needed = format_duration(nanos(spec.host_time))
         raise invalid(
             "windows", f"none lasts the {needed} that a host is expected to take (host_time)"
         )
     return spec
+
+
+def add_terms(drain: api.Drain, spec: api.RunSpec) -> None:
+    """What the run allows to be done to other people's workloads."""
+    drain.evict_protected |= spec.evict_protected
+    if spec.HasField("fallback_policy"):
+        drain.fallback_policy.CopyFrom(spec.fallback_policy)
 
 
 def hosts_for(spec: api.RunSpec, known: Mapping[str, api.Host]) -> list[api.RunHost]:

@@ -5,6 +5,7 @@ from itertools import islice
 
 from changeover import api
 from changeover.bounce.maintenance.runs.book import RunBook
+from changeover.bounce.maintenance.runs.host_step import reasons_of
 from changeover.specs.predicates import copy_of
 from changeover.specs.text import counted, listed
 from changeover.specs.units import duration, format_duration, format_time, nanos, timestamp
@@ -125,5 +126,6 @@ def _of_hosts_under_way(book: RunBook, drains: Mapping[str, api.Drain]) -> Itera
     for host, each in book.under_way.items():
         if each.state == RunHost.STATE_DRAINING and host in drains:
             for blocker in map(copy_of, drains[host].blockers[:1]):
-                blocker.message, blocker.stuck = f"draining {host}: {blocker.message}", False
+                blocker.message = f"draining {host}: {reasons_of(drains[host])}"
+                blocker.stuck = False
                 yield blocker

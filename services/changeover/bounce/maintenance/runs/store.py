@@ -7,6 +7,7 @@ from changeover import api
 from changeover.bounce.maintenance.drain_step import FAILED_IN_RUN, RUNS, is_for_a_run
 from changeover.bounce.maintenance.drains import Drains
 from changeover.bounce.maintenance.runs.book import RunBook
+from changeover.bounce.maintenance.runs.requests import add_terms
 from changeover.runtime.environment import Environment
 from changeover.runtime.errors import not_found
 from changeover.specs.predicates import copy_of
@@ -168,6 +169,7 @@ class Runs:
         labels = {"run": book.name} | ({_HAS_FAILED: "true"} if has_failed else {})
         drain.owner.CopyFrom(api.DrainOwner(name=owner, labels=labels))
         drain.actor = book.run.actor
+        add_terms(drain, book.spec)
         drain.reason = f"{'for' if owner == RUNS else 'it failed in'} the run {book.name}"
         if book.spec.reason:
             drain.reason += f" ({book.spec.reason})"

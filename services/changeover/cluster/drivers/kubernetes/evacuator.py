@@ -133,9 +133,7 @@ class Evacuator:
         if key == self._own_pod:  # It could be left waiting behind its own cordon.
             return "changeover runs in it; `kubectl delete pod` moves it"
         if tenant.protection and not evicts_protected:
-            return (
-                f"it has {tenant.protection}; `changeover drain --evict-protected` overrides that"
-            )
+            return f"it has {tenant.protection}; a drain or run with `--evict-protected` evicts it"
         return ""
 
     async def _step(self, name: str) -> None:
