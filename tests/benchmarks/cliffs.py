@@ -1,10 +1,8 @@
 """Shapes of work that could cost more than in proportion, each at a size and at ten times it."""
 
 import contextlib
-import re
 import threading
 import time
-import urllib.request
 from dataclasses import dataclass
 
 import psutil
@@ -14,9 +12,15 @@ from changeover.fastcore import NEVER, OfferBook, TaskTable
 from changeover.load.callers import call_all
 from changeover.load.fleet import Fleet
 from changeover.load.scheduler import idle_task
-from changeover.runtime.wire import SERVICES
 from tests.benchmarks.results import Figure, Row, simulated
-from tests.benchmarks.scale import PATIENCE, cpu_seconds, figure, peak_gibibytes, template
+from tests.benchmarks.scale import (
+    PATIENCE,
+    cpu_seconds,
+    figure,
+    longest_stall_milliseconds,
+    peak_gibibytes,
+    template,
+)
 from tests.end_to_end.deployment import until
 
 CRASHING_SECONDS = 30
@@ -35,11 +39,7 @@ def measured(deployment):
     cost, before = Cost(), cpu_seconds(deployment)
     yield cost
     cost.cpu_seconds, cost.gibibytes = cpu_seconds(deployment) - before, peak_gibibytes(deployment)
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    for name in SERVICES:
-        with opener.open(f"http://{deployment.home.running(name).metrics}") as page:
-            stall = re.search(rb"^changeover_longest_stall_cpu_seconds (.*)", page.read(), re.M)
-        cost.stall_milliseconds = max(cost.stall_milliseconds, 1000 * float(stall[1]))
+    cost.stall_milliseconds = longest_stall_milliseconds(deployment)
 
 
 def apply_all(client, specs, callers=8):

@@ -1,18 +1,22 @@
 """The guard over a large cluster: a real control plane and the chart, on nodes with no kubelet."""
 
 import asyncio
+import contextlib
 import http.client
 import itertools
 import json
 import multiprocessing
+import os
 import ssl
 import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import structlog
 
 from changeover.cli.views.guard import guarded_workloads
@@ -20,7 +24,7 @@ from changeover.cluster.drivers.kubernetes import webhook
 from changeover.internal.v1.kubernetes_pb2 import EvictionWebhookConfig
 from tests.benchmarks.peers import PATIENCE, QPS
 from tests.benchmarks.results import Figure, Row
-from tests.benchmarks.scale import peak_gibibytes
+from tests.benchmarks.scale import longest_stall_milliseconds, peak_gibibytes
 from tests.end_to_end.deployment import free_port
 from tests.guard.manifests import budget, deployment
 from tests.on_kubernetes import chart
@@ -165,11 +169,40 @@ def drain(kubernetes, installation, idle_port, node):
     return milliseconds, waits
 
 
+@contextlib.contextmanager
+def apart_from_the_control_plane(kubernetes):
+    """It gets half of the cores, and all else the rest, as it has machines of its own in use."""
+    cores = sorted(os.sched_getaffinity(0))
+    control_plane = {process.pid for process in kubernetes.processes.values()}
+
+    def assign(theirs, ours):
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for thread in process.threads():
+                    with contextlib.suppress(ProcessLookupError):
+                        given = theirs if process.pid in control_plane else ours
+                        os.sched_setaffinity(thread.id, given)
+
+    assign(cores[: len(cores) // 2], cores[len(cores) // 2 :])
+    try:
+        yield
+    finally:
+        assign(cores, cores)
+
+
+def rows_of(drains, layout):
+    ours, idles = (Figure([times[which] for times, _ in drains], "ms") for which in (0, 1))
+    longest = Figure([max(waits) for _, waits in drains], "s")
+    yield Row(f"{layout}: the webhook's answer in a drain, 99th percentile", ours, at_most=20)
+    yield Row("… and meanwhile, that of the same server with nothing to do", idles)
+    yield Row("… from a ready replacement to its old pod's eviction, longest", longest, at_most=1)
+
+
 def guard(runs):
     with Kubernetes(controller_qps=QPS) as kubernetes, tempfile.TemporaryDirectory() as folder:
         nodes = kubernetes.add_bare_nodes(NODES + 10)
         fill(kubernetes, nodes)
-        kubernetes.kubectl("cordon", *nodes[:runs])
+        kubernetes.kubectl("cordon", *nodes[: 2 * runs])
         kubernetes.start_scheduler(QPS)
         kubernetes.until(kubernetes.scheduler_is_ready)
         installation = chart.Installation(kubernetes, Path(folder), guardOnly=True)
@@ -187,14 +220,16 @@ def guard(runs):
 
             kubernetes.until(is_following, PATIENCE)
             to_start = time.perf_counter() - began
-            drains = [drain(kubernetes, installation, idle_port, node) for node in nodes[:runs]]
+            stall = longest_stall_milliseconds(installation)
+            drain_one = partial(drain, kubernetes, installation, idle_port)
+            shared = list(map(drain_one, nodes[:runs]))
+            with apart_from_the_control_plane(kubernetes):
+                apart = list(map(drain_one, nodes[runs : 2 * runs]))
             memory = peak_gibibytes(installation)
             idle.kill()
     size = f"{DEPLOYMENTS:,} Deployments and {DEPLOYMENTS * REPLICAS:,} pods"
-    ours, idles = (Figure([times[which] for times, _ in drains], "ms") for which in (0, 1))
     yield Row(f"Guarding {size}: from starting until all are followed", Figure([to_start], "s"))
-    yield Row("The webhook's answer in a drain, 99th percentile", ours, at_most=20)
-    yield Row("… and meanwhile, that of the same server with nothing to do", idles)
+    yield Row("… the longest stall meanwhile", Figure([stall], "ms"), at_most=250)
     yield Row("All services' peak memory", Figure([memory], "GiB"), at_most=1.5)
-    longest = Figure([max(waits) for _, waits in drains], "s")
-    yield Row("From a ready replacement to its old pod's eviction, longest", longest, at_most=1)
+    yield from rows_of(apart, "Apart from the control plane")
+    yield from rows_of(shared, "On the control plane's cores")

@@ -7,6 +7,7 @@ import re
 import signal
 import threading
 import time
+import urllib.request
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -50,6 +51,15 @@ def cpu_seconds(deployment):
 def peak_gibibytes(deployment):
     statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in processes(deployment))
     return sum(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses) / 2**20
+
+
+def longest_stall_milliseconds(deployment):
+    opener, stalls = urllib.request.build_opener(urllib.request.ProxyHandler({})), []
+    for name in SERVICES:
+        with opener.open(f"http://{deployment.home.running(name).metrics}") as page:
+            stalls += re.findall(rb"^changeover_longest_stall_cpu_seconds (.*)", page.read(), re.M)
+    assert len(stalls) == len(SERVICES)
+    return 1000 * max(map(float, stalls))
 
 
 def template(instances):

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from changeover import api
+from changeover.cluster.drivers.kubernetes.guard import guard
 from changeover.cluster.drivers.kubernetes.guard.pods import HOLD_VERSION
 from tests.guard.manifests import budget, controller_of, deployment, stateful_set
 from tests.guard.world import GuardWorld
@@ -89,6 +90,22 @@ async def test_a_move_that_was_asked_for_once_survives_kill_9(service, after):
         await world.restart(service)
         await world.until(lambda: world.is_settled() and pod not in world.ready(), within=15)
         assert (world.fewest_ready["web"], world.most_pods["web"]) == (1, 2)
+
+
+async def test_a_restart_gives_back_no_pod_of_a_workload_that_it_has_yet_to_review(monkeypatch):
+    monkeypatch.setattr(guard, "_WORKLOADS_PER_STEP", 1)
+    async with GuardWorld() as world:
+        pod = await begin_a_move(world)
+        world.put(*(deployment(f"app-{number}", replicas=0) for number in range(40)))
+        holds = {name: hold["metadata"]["uid"] for name, hold in world.server.all("holds").items()}
+        owners = []
+        world.server.on_put.append(lambda *_: owners.append(controller_of(pod)["apiVersion"]))
+        await world.restart("cluster")
+        await asyncio.sleep(10)
+        assert set(owners) == {HOLD_VERSION}
+        assert {
+            n: hold["metadata"]["uid"] for n, hold in world.server.all("holds").items()
+        } == holds
 
 
 async def test_a_rollout_resumes_at_once_after_a_restart_or_the_labels_removal():

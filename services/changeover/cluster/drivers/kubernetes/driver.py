@@ -80,6 +80,7 @@ class KubernetesDriver:
             self._add_extra("events", self._see_event, fieldSelector=_WARNINGS_ABOUT_PODS)
             self._add_extra("resourcequotas", self._see_quota)
         self._is_connected = False
+        self._connecting: asyncio.Task[None] | None = None
         self._troubles: set[str] = {informer.trouble for informer in self._informers}
 
     async def run(self, reporter: Reporter) -> None:
@@ -276,16 +277,21 @@ class KubernetesDriver:
         if troubles:
             self._evacuator.forget_wishes()
             self._writer.doubt_owner()
+            if self._connecting:
+                self._connecting.cancel()
             if self._guard:
-                self._guard.set_connected(False)
+                self._guard.disconnect()
             self._reporter.disconnected()
         else:
             self._report_hosts(list(dict.fromkeys((*self._nodes.by_name, *self._volumes.nodes()))))
             self._report_admission()
             self._report_tasks(self._pods.names())
-            if self._guard:
-                self._guard.set_connected(True)
-            self._reporter.connected(self._nodes.by_name)
+            self._connecting = self._group.create_task(self._finish_connecting())
+
+    async def _finish_connecting(self) -> None:
+        if self._guard:
+            await self._guard.connect()
+        self._reporter.connected(self._nodes.by_name)
 
     async def _keep_reporting_hosts(self) -> None:
         while True:

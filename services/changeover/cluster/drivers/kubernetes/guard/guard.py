@@ -28,6 +28,7 @@ from changeover.specs.units import SECOND, nanos
 _CONTROLLERS = ("replicaset-controller", "statefulset-controller")
 _CONTROLLER_USERS = [f"system:serviceaccount:kube-system:{name}" for name in _CONTROLLERS]
 _BETWEEN_WAITING_EVENTS = 15 * SECOND
+_WORKLOADS_PER_STEP = 100
 
 
 class Guard:
@@ -104,14 +105,23 @@ class Guard:
 
     # From the driver
 
-    def set_connected(self, is_connected: bool) -> None:
-        self._is_connected = is_connected
-        if is_connected:
-            self._workloads.heard_at = self._env.clock()
+    async def connect(self) -> None:
+        """Report every workload, a few at a time."""
+        self._is_connected = True
+        self._workloads.heard_at = self._env.clock()
+        keys = self._workloads.start_afresh()
+        for first in range(0, len(keys), _WORKLOADS_PER_STEP):
             report = api.Report()
-            self._workloads.review_all(report)
+            for key in keys[first : first + _WORKLOADS_PER_STEP]:
+                self._workloads.review(key, report)
             self._report(report)
-        self._mover.set_connected(is_connected)
+            await asyncio.sleep(0)
+        # Any sooner, it would give back the held pods of workloads that are still to come.
+        self._mover.set_connected(True)
+
+    def disconnect(self) -> None:
+        self._is_connected = False
+        self._mover.set_connected(False)
 
     def see_pod(self, key: Key, found: Json | None) -> None:
         pod = pod_of(found) if found else None

@@ -44,6 +44,7 @@ class Mover:
         self._holds: dict[Key, str] = {}  # Each one's pod.
         self._holds_by_pod: dict[Key, set[str]] = {}
         self._to_nudge: set[Key] = set()
+        self._put_off: set[Key] = set()  # Until there is a connection.
         self._is_connected = False
 
     def review(self, pod: Key) -> None:
@@ -56,8 +57,9 @@ class Mover:
     def set_connected(self, is_connected: bool) -> None:
         self._is_connected = is_connected
         if is_connected:
-            for pod in sorted({*self._holds_by_pod, *self._to_nudge}):
+            for pod in sorted({*self._holds_by_pod, *self._to_nudge, *self._put_off}):
                 self.review(pod)
+            self._put_off.clear()
 
     def see_pod(self, key: Key, pod: Pod | None) -> None:
         if key in self._holds_by_pod or (pod and pod.safe_to_evict_is_ours):
@@ -76,10 +78,11 @@ class Mover:
             self.review((namespace, self._holds[key]))
 
     async def _step(self, path: str) -> None:
-        if not self._is_connected:
-            return
         namespace, _, name = path.partition("/")
         key = (namespace, name)
+        if not self._is_connected:
+            self._put_off.add(key)
+            return
         pod, task = self._inventory.pods.get(key), self._tasks.get(key)
         if pod is None or pod.is_deleted:
             self._to_nudge.discard(key)

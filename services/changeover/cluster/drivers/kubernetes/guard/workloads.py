@@ -60,11 +60,11 @@ class Workloads:
         task.is_news = True
         self.review_soon(_key_of(task.owner))
 
-    def review_all(self, report: api.Report) -> None:
+    def start_afresh(self) -> list[Key]:
+        """Every task is news again. Returns all that there is to review."""
         for task in self.by_task_id.values():
             task.is_news = True
-        for key in sorted({*self.inventory.all_keys(), *map(_key_of, self.by_app.values())}):
-            self.review(key, report)
+        return sorted({*self.inventory.all_keys(), *map(_key_of, self.by_app.values())})
 
     def review(self, key: Key, report: api.Report) -> None:
         """Adds whatever has changed to the report."""
