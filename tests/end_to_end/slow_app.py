@@ -2,9 +2,11 @@
 
 GET /hold is answered only once the file $RELEASE exists; GET /slow takes half a second, and
 GET /slower one and a half. GET /task gives the task's id, and any other path $BUILD.
+With $CERTIFICATE, a file that has its key too, it speaks TLS.
 """
 
 import os
+import ssl
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -31,4 +33,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 ThreadingHTTPServer.request_queue_size = 128
-ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler).serve_forever()
+server = ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler)
+if "CERTIFICATE" in os.environ:
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(os.environ["CERTIFICATE"])
+    server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+server.serve_forever()

@@ -1,6 +1,7 @@
 """Bounces and drains behind real HAProxy, whose frontend has the backend's name."""
 
 import json
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -126,6 +127,28 @@ def test_server_options_roll_out_and_back_with_their_version(deployment, haproxy
         deployment.run("rollback", "web", "--wait")
     assert set(answers) == {"v1", "v2"}
     assert haproxy.get() == "v1"
+
+
+def test_servers_that_speak_tls_are_verified_and_outlast_a_reload(deployment, tmp_path):
+    make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=web -keyout key -out ca.pem"
+    subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
+    authority, both = tmp_path / "ca.pem", tmp_path / "both.pem"
+    both.write_text(authority.read_text() + (tmp_path / "key").read_text())
+    verified = f"ssl verify required ca-file {authority}"
+
+    def version(build):
+        fields = {"env": {"CERTIFICATE": str(both)}, "haproxy_server_options": verified}
+        fields["health_check"] = {"http": None, "tcp": True}
+        return app(deployment, haproxy, build, through="master", in_file=True, **fields)
+
+    # A server that is added at run time can use only the files that HAProxy has loaded.
+    with running(deployment, f"default-server {verified}") as haproxy:
+        deployment.run("apply", version("v1"), "--wait", "--timeout", "60s")
+        with steady_load(haproxy) as answers:
+            deployment.run("apply", version("v2"), "--wait", "--timeout", "60s")
+        assert set(answers) <= {"v1", "v2"}
+        haproxy.reload()
+        assert haproxy.get() == "v2"
 
 
 def test_a_health_page_may_take_as_long_as_the_apps_own_check_allows(deployment):

@@ -184,10 +184,8 @@ class GuardLoop:
 
     def _follow(self, changes: Changes) -> None:
         mirror = self._mirror
-        tasks = [
-            *changes.tasks,
-            *(task for host in changes.hosts for task in mirror.tasks_on(host)),
-        ]
+        hosts = changes.hosts if mirror.workloads else ()  # After a restart, that is all of them.
+        tasks = [*changes.tasks, *(task for host in hosts for task in mirror.tasks_on(host))]
         apps = [*changes.workloads, *(task.app for task in tasks if task.owner == GUARD)]
         if changes.connection:
             self._ordered.clear()

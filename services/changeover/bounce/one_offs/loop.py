@@ -173,7 +173,7 @@ class OneOffLoop:
             if task.owner == ONE_OFF:
                 state = self._one_offs.by_task.get(task.id)
                 self._queue.soon(state.one_off.id if state else task.id)
-        for host in changes.hosts:
+        for host in changes.hosts if self._one_offs.by_task else ():
             for task in self._mirror.tasks_on(host):
                 if state := self._one_offs.by_task.get(task.id):
                     self._queue.soon(state.one_off.id)

@@ -91,10 +91,10 @@ class Snapshots:
             self._kept.clear()
         for name in changes.apps:
             self._replan(name)
-        for host in changes.hosts:
-            for task in self._mirror.tasks_on(host):
-                self._replan(task.app)
-                self._doubt_verdict(task.app)
+        on_hosts = [task.app for host in changes.hosts for task in self._mirror.tasks_on(host)]
+        for name in dict.fromkeys(on_hosts):
+            self._replan(name)
+            self._doubt_verdict(name)
         if changes.connection:
             self._apps.to_plan.sweep(self._apps.states)
 
