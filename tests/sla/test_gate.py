@@ -288,3 +288,24 @@ async def test_a_kill_whose_wake_up_is_lost_still_goes_ahead(monkeypatch):
         await asyncio.sleep(5)
         await them.register("db", 2, floor=0)
         await them.world.until(lambda: them.killed("db") == [first, second], within=65)
+
+
+async def test_a_withdrawn_task_that_was_thought_gone_can_still_be_put_back_in_service():
+    async with scheduler() as s:
+        await s.run("web", 3, count=2)
+        await s.register("web", 3, policy={"count": 2}, drain_delay={"seconds": 3600})
+        [permit] = await s.kill("web.0")
+        assert permit.state == Permit.STATE_WITHDRAWN
+        [process] = [each for each in s.engine.live("web") if each.task.id == "web.0"]
+        s.engine.change(process, api.Task.STATE_ENDED, end_reason=api.Task.END_REASON_GONE)
+        await asyncio.sleep(1)
+        s.engine.adopt("web.0", "web", "h1")
+        await asyncio.sleep(1)
+        assert not await s.permits()
+        await s.available("web", 2)
+
+        anothers = api.ReleasePermitsRequest(task_ids=["web.0"], holder="rival")
+        assert not (await s.sla.ReleasePermits(anothers)).released_task_ids
+        assert (await s.release("web.0", "web.1")).released_task_ids == ["web.0"]
+        await s.available("web", 3)
+        assert not await s.permits()

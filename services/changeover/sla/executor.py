@@ -38,6 +38,21 @@ class Executor:
         self._cluster = env.peers.cluster()
         self._turn = asyncio.Lock()
 
+    def permit_to_release(self, task_id: str) -> api.Permit | None:
+        """A permit ends with its task. But one that was thought gone can return, withdrawn."""
+        permit, task = self._ledger.permits.get(task_id), self._mirror.live_task(task_id)
+        if permit or not task or not task.is_withdrawn or task.is_condemned:
+            return permit
+        return api.Permit(
+            task_id=task_id,
+            app=task.app,
+            host=task.host,
+            holder=task.holder,
+            cause=api.Cause.ValueType(task.cause),
+            kill=True,
+            state=api.Permit.STATE_WITHDRAWN,
+        )
+
     def release(self, permits: Sequence[api.Permit], actor: str) -> None:
         """None of them may be KILLING."""
         pending = [permit for permit in permits if permit.state != api.Permit.STATE_RELEASING]

@@ -160,7 +160,7 @@ class SlaServicer:
     async def ReleasePermits(
         self, request: api.ReleasePermitsRequest
     ) -> api.ReleasePermitsResponse:
-        found = filter(None, map(self._ledger.permits.get, dict.fromkeys(request.task_ids)))
+        found = filter(None, map(self._executor.permit_to_release, dict.fromkeys(request.task_ids)))
         held = [permit for permit in found if request.holder in ("", permit.holder)]
         released = [permit for permit in held if permit.state != api.Permit.STATE_KILLING]
         response = api.ReleasePermitsResponse(

@@ -127,7 +127,7 @@ class GuardLoop:
                 orders.append(order)
             if seen.next_available_at:
                 self._queue.at(app, seen.next_available_at)
-            if step.moves or not is_carried_out:
+            if step.moves or step.revivals or not is_carried_out:
                 self._queue.after(app, _REFRESH_MOVES)
         if orders:
             # Noted first, so that a reconnection during the call makes us send them again.
