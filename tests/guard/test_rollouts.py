@@ -6,7 +6,8 @@ import copy
 import pytest
 
 from changeover import api
-from tests.guard.controllers import version_of
+from changeover.cluster.drivers.kubernetes.webhook import Request
+from tests.guard.controllers import ACCOUNT, version_of
 from tests.guard.manifests import budget, deployment, stateful_set
 from tests.guard.world import GuardWorld
 
@@ -119,3 +120,31 @@ async def test_a_fix_rolls_out_over_pods_that_have_all_failed():
         world.roll_out("2")
         await world.until(world.is_settled, within=20)
         assert {version_of(pod) for pod in world.ready()} == {"2"}
+
+
+async def test_a_scale_down_that_comes_with_a_rollout_is_free_only_down_to_the_new_size():
+    async with GuardWorld() as world:
+        await world.install(deployment(replicas=7))
+        # The controller deletes four pods at once, while its ReplicaSet still seems the newest.
+        world.server.lag = lambda kind: 0.1 * (kind in ("pods", "replicasets"))
+        world.roll_out("2")
+        world.edit("web", spec={"replicas": 4})
+        await asyncio.sleep(0.05)
+        assert len(world.ready()) == 4
+        await world.until(world.is_settled, within=30)
+        assert world.fewest_ready["web"] == 4
+
+
+async def test_a_deletion_that_was_allowed_and_never_came_leaves_the_pod_guarded():
+    async with GuardWorld() as world:
+        await world.install(deployment(replicas=2, strategy={"type": "Recreate"}))
+        pod = world.ready()[0]
+        name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
+        assert not world.server.judge(
+            Request(False, "shop", name, uid, ACCOUNT.format("replicaset"))
+        )
+        await asyncio.sleep(1)
+        assert (await world.status()).available == 1
+        await asyncio.sleep(5)
+        assert (await world.status()).available == 2
+        assert world.evict(pod)

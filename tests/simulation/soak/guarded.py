@@ -21,6 +21,7 @@ STEPS = 25
 PATIENCE = 900
 # How stale a service's knowledge may be, with watches that lag and disks that fill.
 NEWS = 8
+WATCH_DELAY = 0.5  # How far behind the webhook may be, which answers from memory.
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Terms:
     can_surge: bool
     percentage: int | None
     min_uptime: int
+    rolled_at: float = -math.inf
     sizes: list[tuple[float, int]] = field(default_factory=list)  # With when each was asked for.
 
     def floor(self, since):
@@ -86,7 +88,10 @@ class Referee:
         floor = terms.floor(lately)
         details = f"{name} leaves {len(warm)} of {floor}"
         self._checker.require(len(warm) + unheard_of >= floor, "floor broken", details)
-        is_frozen = self._frozen_since < lately and floor > 0
+        # It may not have seen the pod turn ready, or take a new rollout's surplus for a scale-down.
+        changed_at = max(world.controllers.ready_at[pod["metadata"]["uid"]], terms.rolled_at)
+        is_unseen = removal.user != CHANGEOVER and self._clock() < changed_at + WATCH_DELAY
+        is_frozen = self._frozen_since < lately and floor > 0 and not is_unseen
         self._checker.require(not is_frozen, "removed in a freeze", name)
 
     async def watch(self):
@@ -206,6 +211,7 @@ class Team:
             self._world.evict(self._random.choice(ready))
 
     async def _roll_out(self, _, name):
+        self._referee.terms[name].rolled_at = self._clock()
         self._world.roll_out(self._random.choice("123"), name)
 
     async def _scale(self, _, name):

@@ -4,6 +4,7 @@ import pytest
 
 from changeover.cluster.drivers.kubernetes.guard.mover import Mover
 from changeover.cluster.drivers.kubernetes.guard.pods import Family
+from changeover.sla import rules
 from tests.simulation.soak.guarded import run_guarded
 
 
@@ -21,6 +22,7 @@ async def _nothing(*_):
     [
         (Family, "may_delete_freely", lambda *_: True, "floor broken"),
         (Family, "may_delete_freely", lambda *_: False, "a scale-down was held"),
+        (rules, "frozen", lambda *_: None, "removed in a freeze"),
         (Mover, "_sweep_holds", _nothing, "the run failed"),
     ],
 )

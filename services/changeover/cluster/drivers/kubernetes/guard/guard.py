@@ -10,9 +10,10 @@ from changeover import api
 from changeover.cluster.drivers.interface import ended
 from changeover.cluster.drivers.kubernetes import names
 from changeover.cluster.drivers.kubernetes.api_client import ApiClient, ApiError
+from changeover.cluster.drivers.kubernetes.guard.deletions import ExpectedDeletions
 from changeover.cluster.drivers.kubernetes.guard.events import Events
 from changeover.cluster.drivers.kubernetes.guard.objects import COLLECTIONS
-from changeover.cluster.drivers.kubernetes.guard.pods import pod_of
+from changeover.cluster.drivers.kubernetes.guard.pods import Pod, pod_of
 from changeover.cluster.drivers.kubernetes.guard.tasks import GuardedPod
 from changeover.cluster.drivers.kubernetes.guard.workloads import Workloads
 from changeover.cluster.drivers.kubernetes.guard.writer import ALL_HOLDS, GuardWriter
@@ -54,6 +55,7 @@ class Guard:
             env, cluster.kubernetes.guard, prefix, nodes, GuardWriter(server), self._events
         )
         self._inventory, self._mover = self._workloads.inventory, self._workloads.mover
+        self._deletions = ExpectedDeletions(env.clock, self._put_pod)
         self._is_connected = False
 
     def watches(self) -> list[Watch]:
@@ -70,6 +72,7 @@ class Guard:
         async with asyncio.TaskGroup() as group:
             for work in (holds.run, self._mover.workers.run, self._events.run, self._check_users):
                 group.create_task(work())
+            group.create_task(self._deletions.run())
             while True:
                 for path in await self._workloads.to_review.due():
                     self._review(path)
@@ -124,7 +127,9 @@ class Guard:
         self._mover.set_connected(False)
 
     def see_pod(self, key: Key, found: Json | None) -> None:
-        pod = pod_of(found) if found else None
+        self._deletions.see_pod(key, pod_of(found) if found else None)
+
+    def _put_pod(self, key: Key, pod: Pod | None) -> None:
         if pod != self._inventory.pods.get(key):
             self._inventory.put_pod(key, pod)
             self._mover.see_pod(key, pod)
@@ -184,6 +189,14 @@ class Guard:
 
     def judge(self, request: Request) -> str:
         """Why this eviction or deletion must wait, or nothing. It answers from memory."""
+        refusal = self._refusal(request)
+        is_deleting = not (refusal or request.is_eviction or request.is_dry_run)
+        pod = self._inventory.pods.get((request.namespace, request.name))
+        if is_deleting and pod and pod.uid == request.uid:
+            self._deletions.expect(pod)
+        return refusal
+
+    def _refusal(self, request: Request) -> str:
         task = self._workloads.by_pod.get((request.namespace, request.name))
         if task is None or request.uid not in ("", task.pod.uid) or not self._needs_gate(task):
             return ""

@@ -62,7 +62,8 @@ class Mover:
             self._put_off.clear()
 
     def see_pod(self, key: Key, pod: Pod | None) -> None:
-        if key in self._holds_by_pod or (pod and pod.safe_to_evict_is_ours):
+        is_killed = key in self._tasks and self._tasks[key].is_killed
+        if is_killed or key in self._holds_by_pod or (pod and pod.safe_to_evict_is_ours):
             self.review(key)
 
     def see_hold(self, key: Key, found: Json | None) -> None:
