@@ -1,15 +1,12 @@
 """A whole simulated fleet taken out in turn: by a maintenance run, and by a plain loop."""
 
-import urllib.request
 from dataclasses import dataclass
-
-from prometheus_client.parser import text_string_to_metric_families
 
 from changeover import api
 from changeover.load.availability import AvailabilityWatch
 from changeover.load.fleet import Fleet
 from tests.benchmarks.results import Figure, Row, seconds_for, simulated
-from tests.benchmarks.scale import PATIENCE, cpu_seconds, figure, template
+from tests.benchmarks.scale import PATIENCE, cpu_seconds, figure, metric_values, template
 
 TASK_CPUS = 0.56  # Ten of them fill 70% of a host.
 
@@ -42,11 +39,7 @@ def half_by_one_drain(deployment, hosts):
 
 
 def tasks_removed(deployment):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{deployment.home.running('sla').metrics}/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    samples = (sample for family in families for sample in family.samples)
-    return sum(s.value for s in samples if s.name == "changeover_sla_permits_granted_total")
+    return sum(metric_values(deployment, "sla", "changeover_sla_permits_granted_total"))
 
 
 def measure(work, hosts, tasks, app_size=100):

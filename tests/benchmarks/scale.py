@@ -15,6 +15,7 @@ import grpc
 import psutil
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
+from prometheus_client.parser import text_string_to_metric_families
 
 from changeover import api
 from changeover.load.fleet import Fleet
@@ -53,13 +54,18 @@ def peak_gibibytes(deployment):
     return sum(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses) / 2**20
 
 
+def metric_values(deployment, service, name):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{deployment.home.running(service).metrics}/metrics") as response:
+        families = text_string_to_metric_families(response.read().decode())
+    return [each.value for family in families for each in family.samples if each.name == name]
+
+
 def longest_stall_milliseconds(deployment):
-    opener, stalls = urllib.request.build_opener(urllib.request.ProxyHandler({})), []
-    for name in SERVICES:
-        with opener.open(f"http://{deployment.home.running(name).metrics}") as page:
-            stalls += re.findall(rb"^changeover_longest_stall_cpu_seconds (.*)", page.read(), re.M)
+    metric = "changeover_longest_stall_cpu_seconds"
+    stalls = [value for name in SERVICES for value in metric_values(deployment, name, metric)]
     assert len(stalls) == len(SERVICES)
-    return 1000 * max(map(float, stalls))
+    return 1000 * max(stalls)
 
 
 def template(instances):

@@ -70,9 +70,9 @@ class Guard:
         # Without the CRD no pod can be held, but each can still pass the gate.
         holds = Informer(self._server, ALL_HOLDS, self._mover.see_hold, lambda: None)
         async with asyncio.TaskGroup() as group:
-            for work in (holds.run, self._mover.workers.run, self._events.run, self._check_users):
-                group.create_task(work())
-            group.create_task(self._deletions.run())
+            for part in (holds, self._mover.workers, self._events, self._deletions):
+                group.create_task(part.run())
+            group.create_task(self._check_users())
             while True:
                 for path in await self._workloads.to_review.due():
                     self._review(path)
